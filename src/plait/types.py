@@ -61,11 +61,15 @@ class FunctionCall(Data):
 
 
 class FunctionResponse(Data):
-    """A tool's result, or the answer to an interrupt. `id` names the call or question."""
+    """A tool's result, or the answer to an interrupt. `id` names the call or the interrupt.
+
+    `parts` holds the images and files that the tool returned.
+    """
 
     id: str | None = None
     name: str | None = None
     response: dict[str, Any] = Field(default_factory=dict)
+    parts: "list[Part] | None" = Field(default=None, exclude_if=lambda parts: parts is None)
 
     @field_validator("response", mode="before")
     @classmethod
@@ -169,13 +173,14 @@ class GenerateContentConfig(Data):
 
 
 class UsageMetadata(Data):
-    """Token counts. Cached tokens are part of the prompt's, and thoughts part of the candidates'."""
+    """Token counts. Cache reads and writes are part of the prompt's, and thoughts part of the candidates'."""
 
     prompt_token_count: int = 0
     candidates_token_count: int = 0
     total_token_count: int = 0
     cached_content_token_count: int = 0
     thoughts_token_count: int = 0
+    cache_write_token_count: int = 0
 
     def __add__(self, other: "UsageMetadata") -> "UsageMetadata":
         return UsageMetadata(**{name: count + getattr(other, name) for name, count in self})

@@ -132,7 +132,10 @@ async def test_cached_tokens_count_as_part_of_the_prompt(server, model):
     usage = {"input_tokens": 1, "cache_creation_input_tokens": 20, "cache_read_input_tokens": 300}
     server.add(message(HI, usage=usage, reason="model_context_window_exceeded"))
     whole = (await ask(model)).whole
-    assert (list(dict(whole.usage).values()), whole.finish_reason) == ([321, 9, 330, 300, 0], "max_tokens")
+    assert (list(dict(whole.usage).values()), whole.finish_reason) == (
+        [321, 9, 330, 300, 0, 20],
+        "max_tokens",
+    )
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ async def test_a_message_gets_exactly_the_documented_reply(serve):
             "total_token_count": 3,
             "cached_content_token_count": 0,
             "thoughts_token_count": 0,
+            "cache_write_token_count": 0,
         },
     }
     assert await client.read("/healthz") == {"status": "ok"}

@@ -21,6 +21,8 @@ class FallbackModel(Model):
             raise InvalidArgument(f"FallbackModel takes one or more Models as its arguments, not {given}.")
         self.models = models
         self.model_name = models[0].model_name
+        self.provider = models[0].provider
+        self.server_url = models[0].server_url
 
     def __repr__(self) -> str:
         return f"FallbackModel({', '.join(map(repr, self.models))})"
@@ -36,7 +38,12 @@ class FallbackModel(Model):
                 async with aclosing(model.generate(request)) as responses:
                     async for response in responses:
                         if not response.partial:
-                            yield replace(response, model_name=response.model_name or model.model_name)
+                            yield replace(
+                                response,
+                                model_name=response.model_name or model.model_name,
+                                provider=response.provider or model.provider,
+                                server_url=response.server_url or model.server_url,
+                            )
                         elif partial := shown.news(response.content.parts):
                             yield partial
                 return

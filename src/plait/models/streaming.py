@@ -6,6 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from plait.errors import InvalidArgument, MissingExtra
@@ -54,6 +55,7 @@ class Reply(ABC):
     def __init__(self) -> None:
         self.id: str | None = None
         self.usage: UsageMetadata | None = None
+        self.served_model: str | None = None
 
     @abstractmethod
     def add(self, chunk: Any) -> list[Part]:
@@ -65,10 +67,14 @@ class Reply(ABC):
 
     def _whole(self, parts: list[Part], *, cut_off: bool) -> LlmResponse:
         content = Content(role="model", parts=parts)
-        if not (cut_off or content.get_text().strip() or content.get_function_calls()):
-            raise Unusable("its reply was empty", retryable=True)
         reason: Any = "max_tokens" if cut_off else "stop"
-        return LlmResponse(content=content, id=self.id, usage=self.usage, finish_reason=reason)
+        return LlmResponse(
+            content=content,
+            id=self.id,
+            usage=self.usage,
+            finish_reason=reason,
+            served_model=self.served_model,
+        )
 
 
 def function_call(call_id: str | None, name: str, arguments: str, *, cut_off: bool = False) -> FunctionCall:
@@ -91,6 +97,7 @@ class StreamingModel(Model):
         if not isinstance(max_retries, int) or max_retries < 0:
             raise InvalidArgument(f"max_retries is a whole number from 0 up, not {max_retries!r}.")
         self.model_name = model_name
+        self.server_url = where or None
         self._secrets = secrets
         self._max_retries = max_retries
         self._label = f"Model {model_name!r} at {where}" if where else f"Model {model_name!r}"
@@ -118,7 +125,7 @@ class StreamingModel(Model):
                         opened = True
                         if partial := shown.news(reply.add(chunk)):
                             yield partial
-                whole = reply.finish()
+                whole = _answer(reply.finish(), request)
             except MissingExtra:
                 raise
             except Exception as error:
@@ -126,7 +133,17 @@ class StreamingModel(Model):
                 if not (opened and failure.retryable):
                     break
             else:
-                yield whole
+                yield replace(whole, provider=self.provider, server_url=self.server_url)
                 return
         # Raised outside the handler: the client's own error holds the key, and must not be chained.
         raise failure
+
+
+def _answer(whole: LlmResponse, request: LlmRequest) -> LlmResponse:
+    """`whole`, unless it is empty. After tool results, a model may have nothing to add."""
+    content = whole.content
+    if whole.finish_reason == "max_tokens" or content.get_text().strip() or content.get_function_calls():
+        return whole
+    if not (request.contents and request.contents[-1].get_function_responses()):
+        raise Unusable("its reply was empty", retryable=True)
+    return replace(whole, content=Content(role="model"))

@@ -28,6 +28,7 @@ class MessageReply(Reply):
         match chunk.get("type"):
             case "message_start":
                 self.id = chunk["message"].get("id")
+                self.served_model = chunk["message"].get("model")
                 self._count(chunk["message"].get("usage"))
             case "content_block_start":
                 news = self._blocks[chunk["index"]] = chunk["content_block"]
@@ -51,6 +52,7 @@ class MessageReply(Reply):
             candidates_token_count=output,
             total_token_count=prompt + output,
             cached_content_token_count=cached,
+            cache_write_token_count=counts.get("cache_creation_input_tokens", 0),
             thoughts_token_count=counts.get("output_tokens_details", {}).get("thinking_tokens") or 0,
         )
 

@@ -41,6 +41,7 @@ class ChatReply(Reply):
 
     def add(self, chunk: dict[str, Any]) -> list[Part]:
         self.id = self.id or chunk.get("id") or None
+        self.served_model = chunk.get("model") or self.served_model
         if usage := chunk.get("usage"):
             self.usage = _usage(usage)
         choice = (chunk.get("choices") or [{}])[0]
