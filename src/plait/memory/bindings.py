@@ -6,12 +6,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from plait.errors import InvalidArgument
-from plait.memory.scope import Scope
+from plait.memory.scope import Caller
 
 
 @dataclass(eq=False, slots=True)
 class _Binding:
-    scope: Scope
+    caller: Caller
     maker: "weakref.ref[asyncio.Task[object]] | None" = None
 
     def is_mine(self) -> bool:
@@ -25,53 +25,53 @@ class Bindings:
         self._own: ContextVar[_Binding] = ContextVar("plait_memory_binding")
         self._open: list[_Binding] = []
 
-    def current(self) -> Scope:
-        return self._find().scope
+    def current(self) -> Caller:
+        return self._find().caller
 
-    def peek(self) -> Scope:
+    def peek(self) -> Caller:
         """Like `current`, but unbound where that is not clear."""
         try:
             return self.current()
         except InvalidArgument:
-            return Scope()
+            return Caller()
 
-    def bind(self, scope: Scope) -> Scope | None:
+    def bind(self, caller: Caller) -> Caller | None:
         """Enter a session. Returns the one that this takes the place of, if this task had made one."""
         own = self._own.get(None)
         replaced = self.release() if own and own.is_mine() else None
         task = asyncio.current_task()
-        binding = _Binding(scope, weakref.ref(task) if task else None)
+        binding = _Binding(caller, weakref.ref(task) if task else None)
         self._open.append(binding)
         self._own.set(binding)
         return replaced
 
-    def release(self) -> Scope:
+    def release(self) -> Caller:
         """Leave the session, and return it."""
         binding = self._find()
-        scope = binding.scope
+        caller = binding.caller
         if binding in self._open:
             self._open.remove(binding)
             # When the maker leaves, tasks that it started stay bound: their late writes must not turn
             # public. When another task ends the session, as `wait_for` does, the maker must leave too.
             if not binding.is_mine():
-                binding.scope = Scope()
-        self._own.set(_Binding(Scope()))
-        return scope
+                binding.caller = Caller()
+        self._own.set(_Binding(Caller()))
+        return caller
 
-    def release_all(self) -> list[Scope]:
+    def release_all(self) -> list[Caller]:
         ended, self._open = self._open, []
-        self._own.set(_Binding(Scope()))
-        return [binding.scope for binding in ended]
+        self._own.set(_Binding(Caller()))
+        return [binding.caller for binding in ended]
 
     def _find(self) -> _Binding:
         if own := self._own.get(None):
             return own
-        agents = [binding for binding in self._open if binding.scope.agent]
+        agents = [binding for binding in self._open if binding.caller.agent]
         if len(agents) > 1:
-            names = ", ".join(sorted(binding.scope.agent for binding in agents))
+            names = ", ".join(sorted(binding.caller.agent for binding in agents))
             raise InvalidArgument(
                 f"Several agent sessions are open ({names}) and this task started none, so it is not "
                 "clear whose memory is meant. Call start_agent_session() in this task, or use for_agent()."
             )
         candidates = agents or self._open
-        return candidates[0] if len(candidates) == 1 else _Binding(Scope())
+        return candidates[0] if len(candidates) == 1 else _Binding(Caller())

@@ -38,7 +38,7 @@ def text(value: object, what: str, limit: int = MAX_NAME) -> str:
     return value
 
 
-def prose(value: object, what: str, force_unsafe: bool, limit: int = MAX_CONTENT) -> str:
+def safe_text(value: object, what: str, force_unsafe: bool, limit: int = MAX_CONTENT) -> str:
     """Text that may be remembered: not blank, and with no credential unless that is forced."""
     checked = text(value, what, limit)
     if checked.isspace():
@@ -127,7 +127,7 @@ def as_json(value: object, what: str, force_unsafe: bool) -> str:
         encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"{what} can't be stored as JSON: {error}.") from None
-    return prose(encoded, what, force_unsafe, MAX_VALUE)
+    return safe_text(encoded, what, force_unsafe, MAX_VALUE)
 
 
 def _check_shape(value: object, what: str, depth: int) -> None:

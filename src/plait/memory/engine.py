@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from plait.memory.backends.base import Connection, Database
 from plait.memory.embedders import Embedder
-from plait.memory.entries import Vector
+from plait.memory.tables.entries import Vector
 
 if TYPE_CHECKING:
-    from plait.memory.search import Searcher
+    from plait.memory.search.searcher import Searcher
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Engine:
 
     @property
     def searcher(self) -> "Searcher":
-        from plait.memory.search import Searcher
+        from plait.memory.search.searcher import Searcher
 
         with self._lock:
             self._searcher = self._searcher or Searcher(self.database, self._embedder)

@@ -10,10 +10,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from plait.memory import activity, checks, entries, notes
+from plait.memory import checks, edits
 from plait.memory.backends.base import Connection
 from plait.memory.engine import Engine
-from plait.memory.entries import Record, new_id
 from plait.memory.results import (
     Added,
     Entry,
@@ -25,7 +24,9 @@ from plait.memory.results import (
     SessionRecord,
     Version,
 )
-from plait.memory.scope import DEFAULT, PRIVATE, Scope
+from plait.memory.scope import DEFAULT, PRIVATE, Caller
+from plait.memory.tables import activity, entries
+from plait.memory.tables.entries import Record, new_id
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore, TTLConfig
@@ -35,23 +36,23 @@ class MemoryMethods(ABC):
     _engine: Engine
 
     @abstractmethod
-    def _scope(self) -> Scope:
+    def _caller(self) -> Caller:
         """On whose behalf the running call is made."""
 
     @abstractmethod
-    def _session_scope(self, agent_id: str | None) -> Scope:
+    def _session_caller(self, agent_id: str | None) -> Caller:
         """The scope of a new session, which binds `agent_id` if that is given."""
 
     @abstractmethod
-    def _enter(self, scope: Scope) -> Scope | None:
+    def _enter(self, caller: Caller) -> Caller | None:
         """Go into a session. Returns the one that ends by this."""
 
     @abstractmethod
-    def _leave(self) -> Scope: ...
+    def _leave(self) -> Caller: ...
 
-    def _export_scope(self) -> Scope | None:
+    def _export_caller(self) -> Caller | None:
         """What an export covers. `None` is the whole store."""
-        return self._scope()
+        return self._caller()
 
     def _receipt_key(self, *call: object) -> str | None:
         """What a write is known by in every attempt, if it is to happen once."""
@@ -80,18 +81,18 @@ class MemoryMethods(ABC):
         It goes to `namespace`, else to the agent's private one, else to `default`. If the same title
         and text are there already, that entry gains the tags and its id is returned.
         """
-        scope = self._scope()
+        caller = self._caller()
         record = Record(
-            user_id=scope.user,
-            namespace=scope.destination(namespace),
-            content=checks.prose(content, "The entry", force_unsafe),
-            title=checks.prose(title, "The title", force_unsafe, checks.MAX_NAME) if title else None,
-            tags=[checks.prose(tag, "A tag", force_unsafe) for tag in checks.tags(tags)],
-            author=scope.agent or None,
-            session_id=scope.session,
+            user_id=caller.user,
+            namespace=caller.destination(namespace),
+            content=checks.safe_text(content, "The entry", force_unsafe),
+            title=checks.safe_text(title, "The title", force_unsafe, checks.MAX_NAME) if title else None,
+            tags=[checks.safe_text(tag, "A tag", force_unsafe) for tag in checks.tags(tags)],
+            author=caller.agent or None,
+            session_id=caller.session,
         )
         key = self._receipt_key("add", record.namespace, record.digest, sorted(record.tags))
-        return await self._engine.call(lambda: notes.add(self._engine, scope, record, key))
+        return await self._engine.call(lambda: edits.add(self._engine, caller, record, key))
 
     async def search(
         self,
@@ -107,7 +108,7 @@ class MemoryMethods(ABC):
         agent, `namespace` names what to search (commas between several); the default is all that is
         not private. `tag_filter` keeps the entries that have any of its tags.
         """
-        view = self._scope().view(namespace, include_shared)
+        view = self._caller().view(namespace, include_shared)
         text, count, tags = checks.query(query), checks.count(top_k, "top_k"), checks.tags(tag_filter)
         if not text:
             return []
@@ -124,38 +125,38 @@ class MemoryMethods(ABC):
         cursor: str | None = None,
     ) -> Page[Entry]:
         """A page of the entries that `search` covers with the same arguments, newest first."""
-        view, tags = self._scope().view(namespace, include_shared), checks.tags(tag_filter)
+        view, tags = self._caller().view(namespace, include_shared), checks.tags(tag_filter)
         before, limit = checks.position(cursor), checks.count(limit, "limit")
         found = await self._engine.read(lambda db: entries.latest(db, view, tags, before, limit + 1))
         return activity.page([(record.seq, record.entry()) for record in found], limit)
 
     async def get(self, id: str) -> Entry | None:
         """An entry, or `None` if there is none that `search` would cover."""
-        scope, id = self._scope(), checks.text(id, "The id")
-        record = await self._engine.read(lambda db: notes.get(db, scope, id))
+        caller, id = self._caller(), checks.text(id, "The id")
+        record = await self._engine.read(lambda db: edits.get(db, caller, id))
         return record.entry() if record else None
 
     async def update(self, id: str, content: str, *, force_unsafe: bool = False) -> Entry:
         """Replace an entry's text. The old text goes to its `history`."""
-        scope, id = self._scope(), checks.text(id, "The id")
-        content = checks.prose(content, "The entry", force_unsafe)
-        return (await self._engine.call(lambda: notes.update(self._engine, scope, id, content))).entry()
+        caller, id = self._caller(), checks.text(id, "The id")
+        content = checks.safe_text(content, "The entry", force_unsafe)
+        return (await self._engine.call(lambda: edits.update(self._engine, caller, id, content))).entry()
 
     async def history(self, id: str) -> builtins.list[Version]:
         """An entry's earlier texts, oldest first: each a `content`, `replaced_at` and `replaced_by`."""
-        scope, id = self._scope(), checks.text(id, "The id")
+        caller, id = self._caller(), checks.text(id, "The id")
 
         def read(db: Connection) -> builtins.list[Version]:
-            record = notes.get(db, scope, id)
+            record = edits.get(db, caller, id)
             return entries.versions(db, [record])[record.seq] if record else []
 
         return await self._engine.read(read)
 
     async def delete(self, id: str) -> bool:
         """Remove an entry and its history for good. False if there is none that this caller may change."""
-        scope, id = self._scope(), checks.text(id, "The id")
+        caller, id = self._caller(), checks.text(id, "The id")
         return await self._engine.write(
-            scope.user, lambda db: notes.delete(db, scope, notes.get(db, scope, id))
+            caller.user, lambda db: edits.delete(db, caller, edits.get(db, caller, id))
         )
 
     async def index(
@@ -172,11 +173,11 @@ class MemoryMethods(ABC):
         Returns the number of `files`, of chunks `added`, `unchanged` and `removed`, and the `path` and
         `reason` of each file that was `skipped`. `progress` gets the files done and their total.
         """
-        from plait.memory.indexing import Indexer
+        from plait.memory.documents.indexer import Indexer
 
-        scope = self._scope()
-        indexer = Indexer(self._engine, scope, scope.destination(namespace), force_unsafe)
-        files = await self._engine.call(partial(indexer.survey, checks.path(path), recursive))
+        caller = self._caller()
+        indexer = Indexer(self._engine, caller, caller.destination(namespace), force_unsafe)
+        files = await self._engine.call(partial(indexer.scan, checks.path(path), recursive))
         for done, file in enumerate(files, 1):
             await self._engine.call(partial(indexer.index, file))
             if progress:
@@ -188,40 +189,40 @@ class MemoryMethods(ABC):
 
         A handle, or a store bound to an agent, exports what it sees. An unbound store exports everything.
         """
-        from plait.memory.transfer import export
+        from plait.memory.export.transfer import export
 
         return await self._engine.call(
-            partial(export, self._engine, self._export_scope(), checks.path(folder))
+            partial(export, self._engine, self._export_caller(), checks.path(folder))
         )
 
     def as_langgraph_store(self, *, ttl: TTLConfig | None = None, force_unsafe: bool = False) -> BaseStore:
         """The same entries, within the same scope, as a LangGraph store. `("a", "b")` is namespace `a/b`."""
-        from plait.memory.langgraph_store import LangGraphStore
+        from plait.memory.langgraph_store.store import LangGraphStore
 
-        return LangGraphStore(self._engine, self._scope, ttl, force_unsafe)
+        return LangGraphStore(self._engine, self._caller, ttl, force_unsafe)
 
     async def start_agent_session(self, agent_id: str, *, namespace: str | None = None) -> str:
         """Record a session and act as this agent from here on. Returns the session's id.
 
         `namespace` only labels the record: the agent's entries still go to its private namespace.
         """
-        scope = self._session_scope(checks.agent_id(agent_id))
-        return await self._start(scope, agent_id, PRIVATE + agent_id if namespace is None else namespace)
+        caller = self._session_caller(checks.agent_id(agent_id))
+        return await self._start(caller, agent_id, PRIVATE + agent_id if namespace is None else namespace)
 
     async def start_session(self, agent_id: str | None = None, namespace: str = DEFAULT) -> str:
         """Record a session, with `agent_id` and `namespace` as labels, and return its id.
 
         This binds no agent. For private memory, use `start_agent_session`.
         """
-        scope = self._session_scope(None)
-        label = scope.agent or DEFAULT if agent_id is None else checks.agent_id(agent_id)
-        return await self._start(scope, label, namespace)
+        caller = self._session_caller(None)
+        label = caller.agent or DEFAULT if agent_id is None else checks.agent_id(agent_id)
+        return await self._start(caller, label, namespace)
 
-    async def _start(self, scope: Scope, agent_id: str, namespace: str) -> str:
+    async def _start(self, caller: Caller, agent_id: str, namespace: str) -> str:
         session, label = new_id(), checks.namespace(namespace)
-        scope = replace(scope, session=session)
-        await self._engine.write(scope.user, lambda db: activity.open_session(db, scope, agent_id, label))
-        if replaced := self._enter(scope):
+        caller = replace(caller, session=session)
+        await self._engine.write(caller.user, lambda db: activity.open_session(db, caller, agent_id, label))
+        if replaced := self._enter(caller):
             await self._end(replaced, None)
         return session
 
@@ -229,62 +230,62 @@ class MemoryMethods(ABC):
         self, summary: str | None = None, *, force_unsafe: bool = False
     ) -> SessionRecord | None:
         """End the session, and with it a store's binding to an agent. Returns its record, if one was open."""
-        summary = checks.prose(summary, "The summary", force_unsafe) if summary else None
+        summary = checks.safe_text(summary, "The summary", force_unsafe) if summary else None
         return await self._end(self._leave(), summary)
 
-    async def _end(self, scope: Scope, summary: str | None) -> SessionRecord | None:
-        if scope.session is None:
+    async def _end(self, caller: Caller, summary: str | None) -> SessionRecord | None:
+        if caller.session is None:
             return None
-        return await self._engine.write(scope.user, lambda db: activity.close_session(db, scope, summary))
+        return await self._engine.write(caller.user, lambda db: activity.close_session(db, caller, summary))
 
     async def sessions(self, *, limit: int = 100, cursor: str | None = None) -> Page[SessionRecord]:
         """A page of this agent's and user's recorded sessions, newest first."""
-        scope, before, limit = self._scope(), checks.position(cursor), checks.count(limit, "limit")
+        caller, before, limit = self._caller(), checks.position(cursor), checks.count(limit, "limit")
         rest = "AND seq < ? ORDER BY seq DESC LIMIT ?"
-        found = await self._engine.read(lambda db: activity.sessions(db, scope, rest, before, limit + 1))
+        found = await self._engine.read(lambda db: activity.sessions(db, caller, rest, before, limit + 1))
         return activity.page(found, limit)
 
     async def log_event(self, event_type: str, content: str, *, force_unsafe: bool = False) -> str:
         """Record what happened, in the open session if there is one, and return the event's id."""
-        scope, kind = self._scope(), checks.text(event_type, "The event type")
-        content = checks.prose(content, "The event", force_unsafe)
+        caller, kind = self._caller(), checks.text(event_type, "The event type")
+        content = checks.safe_text(content, "The event", force_unsafe)
         key = self._receipt_key("event", kind, content)
         return await self._engine.write(
-            scope.user,
-            lambda db: activity.once(db, scope, key, lambda: activity.log_event(db, scope, kind, content)),
+            caller.user,
+            lambda db: activity.once(db, caller, key, lambda: activity.log_event(db, caller, kind, content)),
         )
 
     async def events(
         self, session_id: str | None = None, *, limit: int = 100, cursor: str | None = None
     ) -> Page[LoggedEvent]:
         """A page of this agent's and user's events, of one session or of all, newest first."""
-        scope, before, limit = self._scope(), checks.position(cursor), checks.count(limit, "limit")
+        caller, before, limit = self._caller(), checks.position(cursor), checks.count(limit, "limit")
         session = None if session_id is None else checks.text(session_id, "The session id")
-        return await self._engine.read(lambda db: activity.events(db, scope, session, before, limit))
+        return await self._engine.read(lambda db: activity.events(db, caller, session, before, limit))
 
     async def scratch_set(
         self, key: str, value: Any, ttl_seconds: float | None = None, *, force_unsafe: bool = False
     ) -> None:
         """Keep a JSON value under a key, for this agent and user alone. It is never searched."""
-        scope, key = self._scope(), checks.text(key, "The key")
+        caller, key = self._caller(), checks.text(key, "The key")
         encoded = checks.as_json(value, "The value", force_unsafe)
         seconds = None if ttl_seconds is None else checks.lifetime(ttl_seconds, "ttl_seconds")
         await self._engine.write(
-            scope.user, lambda db: activity.set_scratch(db, scope, key, encoded, seconds)
+            caller.user, lambda db: activity.set_scratch(db, caller, key, encoded, seconds)
         )
 
     async def scratch_get(self, key: str) -> Any:
         """The value under a key, or `None` if there is none or it has expired."""
-        scope, key = self._scope(), checks.text(key, "The key")
-        found = await self._engine.read(lambda db: activity.scratch(db, scope, key))
+        caller, key = self._caller(), checks.text(key, "The key")
+        found = await self._engine.read(lambda db: activity.scratch(db, caller, key))
         return found[0]["value"] if found else None
 
     async def scratch_list(self) -> builtins.list[Scratch]:
         """Each `key` with its `value` and `expires_at`, in the order of the keys."""
-        scope = self._scope()
-        return await self._engine.read(lambda db: activity.scratch(db, scope))
+        caller = self._caller()
+        return await self._engine.read(lambda db: activity.scratch(db, caller))
 
     async def scratch_delete(self, key: str) -> bool:
         """Remove a key. False if there was none."""
-        scope, key = self._scope(), checks.text(key, "The key")
-        return await self._engine.write(scope.user, lambda db: activity.delete_scratch(db, scope, key))
+        caller, key = self._caller(), checks.text(key, "The key")
+        return await self._engine.write(caller.user, lambda db: activity.delete_scratch(db, caller, key))

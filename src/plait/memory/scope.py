@@ -37,7 +37,7 @@ class View:
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class Caller:
     """On whose behalf a call is made, and in which memory session."""
 
     user: str = NOBODY
@@ -65,7 +65,7 @@ class Scope:
             )
         return View(self.user, roots)
 
-    def beneath(self, namespace: str) -> View | None:
+    def view_of(self, namespace: str) -> View | None:
         """The part of this scope under one namespace, or `None` if that is out of its reach."""
         if self.agent and namespace.partition("/")[0] not in self.view().roots:
             return None

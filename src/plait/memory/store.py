@@ -8,14 +8,15 @@ from dataclasses import replace
 from typing import Literal
 
 from plait.errors import InvalidArgument
-from plait.memory import checks, embedders, upkeep
+from plait.memory import checks, embedders
 from plait.memory.backends import database_at
 from plait.memory.bindings import Bindings
 from plait.memory.embedders import Embedder
 from plait.memory.engine import Engine
 from plait.memory.methods import MemoryMethods
 from plait.memory.results import Owner, Page
-from plait.memory.scope import NOBODY, Scope
+from plait.memory.scope import NOBODY, Caller
+from plait.memory.tables import maintenance
 
 
 class AgentMemory(MemoryMethods):
@@ -24,9 +25,9 @@ class AgentMemory(MemoryMethods):
     Its identity is fixed: it neither makes nor inherits a binding. A session that it starts is its own.
     """
 
-    def __init__(self, engine: Engine, scope: Scope, prefix: str | None = None) -> None:
+    def __init__(self, engine: Engine, caller: Caller, prefix: str | None = None) -> None:
         self._engine = engine
-        self._fixed = scope
+        self._fixed = caller
         self._prefix = prefix
         self._calls: Counter[str] = Counter()
 
@@ -57,21 +58,21 @@ class AgentMemory(MemoryMethods):
         """End this handle's session, if it has one. The store stays open."""
         await self.end_session()
 
-    def _scope(self) -> Scope:
+    def _caller(self) -> Caller:
         return self._fixed
 
-    def _session_scope(self, agent_id: str | None) -> Scope:
+    def _session_caller(self, agent_id: str | None) -> Caller:
         if agent_id not in (None, self._fixed.agent):
             raise InvalidArgument(
                 f"A handle's identity is fixed, so it can't act as {agent_id!r}. Use the store's for_agent()."
             )
         return self._fixed
 
-    def _enter(self, scope: Scope) -> Scope:
-        replaced, self._fixed = self._fixed, scope
+    def _enter(self, caller: Caller) -> Caller:
+        replaced, self._fixed = self._fixed, caller
         return replaced
 
-    def _leave(self) -> Scope:
+    def _leave(self) -> Caller:
         return self._enter(replace(self._fixed, session=None))
 
     def _receipt_key(self, *call: object) -> str | None:
@@ -113,11 +114,11 @@ class MemoryStore(MemoryMethods):
 
     def for_agent(self, agent_id: str, user_id: str | None = None) -> AgentMemory:
         """A cheap handle on one agent's memory: of one user, or of no user."""
-        return AgentMemory(self._engine, Scope(_user(user_id), checks.agent_id(agent_id)))
+        return AgentMemory(self._engine, Caller(_user(user_id), checks.agent_id(agent_id)))
 
     def unbound(self, user_id: str | None = None) -> AgentMemory:
         """A handle with no agent, whatever sessions are open: for documents, and for operators."""
-        return AgentMemory(self._engine, Scope(_user(user_id)))
+        return AgentMemory(self._engine, Caller(_user(user_id)))
 
     async def owners(
         self, user_id: str | None = None, *, limit: int = 100, cursor: str | None = None
@@ -127,46 +128,46 @@ class MemoryStore(MemoryMethods):
         Each item has `user_id`, `namespace`, `agent_id` (for a private one) and the number of `entries`.
         """
         user, limit = _user(user_id) or None, checks.count(limit, "limit")
-        return await self._engine.read(lambda db: upkeep.owners(db, user, cursor, limit))
+        return await self._engine.read(lambda db: maintenance.owners(db, user, cursor, limit))
 
     async def erase_user(self, user_id: str) -> int:
         """Delete all that the store has of a user, and return the number of entries. Then `compact`."""
         user = checks.user_id(user_id)
-        return await self._engine.write(user, lambda db: upkeep.erase_user(db, user))
+        return await self._engine.write(user, lambda db: maintenance.erase_user(db, user))
 
     async def import_from(self, folder: str | os.PathLike[str]) -> int:
         """Add what an export has and this store lacks, each for its owner. Returns the entries added."""
-        from plait.memory.transfer import import_from
+        from plait.memory.export.transfer import import_from
 
         path = checks.path(folder)
         return await self._engine.call(lambda: import_from(self._engine, path))
 
     async def compact(self) -> None:
         """Rewrite the database's files without what was deleted or has expired. Writers wait meanwhile."""
-        await self._engine.call(lambda: upkeep.compact(self._engine.database))
+        await self._engine.call(lambda: maintenance.compact(self._engine.database))
 
     async def close(self) -> None:
         """End the open sessions, and let go of connections and threads. The store may be used again."""
         try:
-            for scope in self._bindings.release_all():
-                await self._end(scope, None)
+            for caller in self._bindings.release_all():
+                await self._end(caller, None)
         finally:
             await self._engine.close()
 
-    def _scope(self) -> Scope:
+    def _caller(self) -> Caller:
         return self._bindings.current()
 
-    def _export_scope(self) -> Scope | None:
-        scope = self._scope()
-        return scope if scope.agent else None
+    def _export_caller(self) -> Caller | None:
+        caller = self._caller()
+        return caller if caller.agent else None
 
-    def _session_scope(self, agent_id: str | None) -> Scope:
-        return Scope(agent=agent_id or NOBODY)
+    def _session_caller(self, agent_id: str | None) -> Caller:
+        return Caller(agent=agent_id or NOBODY)
 
-    def _enter(self, scope: Scope) -> Scope | None:
-        return self._bindings.bind(scope)
+    def _enter(self, caller: Caller) -> Caller | None:
+        return self._bindings.bind(caller)
 
-    def _leave(self) -> Scope:
+    def _leave(self) -> Caller:
         return self._bindings.release()
 
 

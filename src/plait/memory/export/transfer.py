@@ -16,31 +16,32 @@ from pydantic import ValidationError
 
 from plait.decoding import decode
 from plait.errors import InvalidArgument, StorageError, suggest
-from plait.memory import activity, archive, entries
-from plait.memory.archive import Block
 from plait.memory.backends.base import Connection
 from plait.memory.engine import Engine
-from plait.memory.entries import Record
-from plait.memory.exported import ACTIVITY, Activity, ExportedEntry
-from plait.memory.scope import Scope
+from plait.memory.export import markdown
+from plait.memory.export.markdown import Block
+from plait.memory.export.schema import ACTIVITY, Activity, ExportedEntry
+from plait.memory.scope import Caller
+from plait.memory.tables import activity, entries
+from plait.memory.tables.entries import Record
 from plait.types import explain
 
 _BATCH = 256
 _FILE_NAME = re.compile(r"(entries|activity)_(.*_)?[0-9a-f]{16}\.md")
 
 
-def export(engine: Engine, scope: Scope | None, folder: Path) -> int:
+def export(engine: Engine, caller: Caller | None, folder: Path) -> int:
     """Write what a scope sees, or with none the whole store, in place of an earlier export."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as staging, engine.database.read() as db:
             count = 0
-            for name, title, blocks in _files(db, scope):
+            for name, title, blocks in _files(db, caller):
                 with open(Path(staging, name), "w", encoding="utf-8", newline="\n", opener=_private) as file:
-                    for part in archive.render(title, blocks):
+                    for part in markdown.render(title, blocks):
                         file.write(part)
                         count += "\n<!-- plait-entry " in part
-            earlier, written = _archives(folder), os.listdir(staging)
+            earlier, written = _export_files(folder), os.listdir(staging)
             for name in written:
                 os.replace(Path(staging, name), folder / name)
         # Otherwise an entry that was deleted since would come back with the next import.
@@ -55,18 +56,18 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _files(db: Connection, scope: Scope | None) -> Iterator[tuple[str, str, Iterator[Block]]]:
-    if scope is None:
+def _files(db: Connection, caller: Caller | None) -> Iterator[tuple[str, str, Iterator[Block]]]:
+    if caller is None:
         buckets = list(db.run("SELECT user_id, namespace FROM memory_buckets"))
         owners = list(db.run(" UNION ".join(f"SELECT user_id, owner FROM {t}" for t in activity.TABLES)))
     else:
-        buckets = [(bucket.user_id, bucket.namespace) for bucket in entries.buckets(db, scope.view())]
-        owners = [(scope.user, scope.agent)]
+        buckets = [(bucket.user_id, bucket.namespace) for bucket in entries.buckets(db, caller.view())]
+        owners = [(caller.user, caller.agent)]
     for user, namespace in buckets:
         yield *_names("entries", user, namespace), _entries(db, user, namespace)
     # One file is written even for an empty store, so that the folder is known as an export.
     for user, agent in owners or [("", "")]:
-        yield *_names("activity", user, agent), _activity(db, Scope(user, agent))
+        yield *_names("activity", user, agent), _activity(db, Caller(user, agent))
 
 
 def _names(kind: str, user: str, part: str) -> tuple[str, str]:
@@ -92,16 +93,18 @@ def _entries(db: Connection, user: str, namespace: str) -> Iterator[Block]:
         after = records[-1].seq
 
 
-def _activity(db: Connection, scope: Scope) -> Iterator[Block]:
+def _activity(db: Connection, caller: Caller) -> Iterator[Block]:
     for kind, model in ACTIVITY.items():
         columns = list(model.model_fields)
-        for row in activity.own_rows(db, scope, model.table, ", ".join(columns), f"ORDER BY {model.order}"):
+        for row in activity.caller_rows(
+            db, caller, model.table, ", ".join(columns), f"ORDER BY {model.order}"
+        ):
             fields = {name: value for name, value in zip(columns, row, strict=True) if value is not None}
             text = fields.pop(model.quoted, "")
             yield Block(kind, fields, text, f"{kind.capitalize()} {fields[model.label]}")
 
 
-def _archives(folder: Path) -> list[Path]:
+def _export_files(folder: Path) -> list[Path]:
     """The files of an export, by their first line or their name: one that was emptied must be noticed."""
     found = []
     for path in sorted(folder.glob("*.md")):
@@ -109,7 +112,7 @@ def _archives(folder: Path) -> list[Path]:
             with path.open("rb") as file:
                 # This reads the first line in every encoding that `decode` knows.
                 start = re.sub(rb"[^!-~ ]", b"", file.read(256))
-            if archive.is_archive(start.decode()) or _FILE_NAME.fullmatch(path.name):
+            if markdown.is_export(start.decode()) or _FILE_NAME.fullmatch(path.name):
                 found.append(path)
     return found
 
@@ -117,7 +120,7 @@ def _archives(folder: Path) -> list[Path]:
 def import_from(engine: Engine, path: Path) -> int:
     """Add what the store lacks. Every file is checked before anything is written."""
     try:
-        files = [_load(file) for file in (_archives(path) if path.is_dir() else [path])]
+        files = [_load(file) for file in (_export_files(path) if path.is_dir() else [path])]
     except OSError as error:
         raise InvalidArgument(f"'{error.filename}' can't be imported: {error.strerror}.") from error
     if not files:
@@ -137,9 +140,9 @@ def import_from(engine: Engine, path: Path) -> int:
 def _load(file: Path) -> list[ExportedEntry | Activity]:
     try:
         text = decode(file.read_bytes())
-        if not archive.is_archive(text):
+        if not markdown.is_export(text):
             raise InvalidArgument("it is no export, or has lost its first line. To add notes, use index")
-        return [_validated(block) for block in archive.parse(text)]
+        return [_validated(block) for block in markdown.parse(text)]
     except InvalidArgument as error:
         raise InvalidArgument(f"Nothing was imported. In '{file}': {str(error).rstrip('.')}.") from None
 

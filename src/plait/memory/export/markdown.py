@@ -34,7 +34,7 @@ class Block:
     line: int = field(default=0, compare=False)
 
 
-def is_archive(text: str) -> bool:
+def is_export(text: str) -> bool:
     return text.lstrip().startswith("<!-- plait-memory ")
 
 

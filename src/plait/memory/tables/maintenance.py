@@ -3,10 +3,11 @@
 import json
 import time
 
-from plait.memory import activity, checks, entries
+from plait.memory import checks
 from plait.memory.backends.base import Connection, Database
 from plait.memory.results import Owner, Page
 from plait.memory.scope import agent_of
+from plait.memory.tables import activity, entries
 
 
 def owners(db: Connection, user: str | None, cursor: str | None, limit: int) -> Page[Owner]:
@@ -44,5 +45,5 @@ def erase_user(db: Connection, user: str) -> int:
 def compact(database: Database) -> None:
     with database.write(None) as db:
         db.run("DELETE FROM memory_scratch WHERE expires_at <= ?", time.time())
-        entries.sweep(db, "TRUE")
+        entries.delete_expired(db, "TRUE")
     database.compact()

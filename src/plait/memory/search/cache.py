@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait.memory import ranking
 from plait.memory.backends.base import Connection
-from plait.memory.entries import Bucket, Vector
+from plait.memory.search import ranking
+from plait.memory.tables.entries import Bucket, Vector
 
 if TYPE_CHECKING:
     from plait.memory.backends.base import Floats, Ints
@@ -23,7 +23,7 @@ _COLUMNS = np.dtype([("seq", "i8"), ("revision", "i8"), ("length", "i4"), ("sess
 
 
 @dataclass(eq=False)
-class Snapshot:
+class BucketSnapshot:
     """A bucket at one moment, in the order of writing. It never changes, so searches need no lock.
 
     An entry's `slot` is its row in `matrix`. Where the database compares vectors, there is no matrix.
@@ -87,10 +87,10 @@ class Snapshot:
         return np.array([found.get(seq, blank) for seq in seqs])
 
 
-class Mirror:
+class BucketCache:
     def __init__(self, bucket: int) -> None:
         self._lock = threading.Lock()
-        self._snapshot = Snapshot(bucket)
+        self._snapshot = BucketSnapshot(bucket)
         self._revision = 0
         self._sessions: dict[str | None, int] = {None: 0}
         # Vectors are only appended, so that older snapshots stay true.
@@ -102,7 +102,7 @@ class Mirror:
         vectors = 0 if latest.matrix is None else latest.matrix.nbytes
         return 4096 + 64 * len(latest.rows) + len(latest.common_terms) * (latest.revision + 256) + vectors
 
-    def snapshot(self, db: Connection, bucket: Bucket, query: Vector | None) -> Snapshot:
+    def snapshot(self, db: Connection, bucket: Bucket, query: Vector | None) -> BucketSnapshot:
         with self._lock:
             # A transaction that began before the last catch-up must not set the mirror back.
             if self._revision < bucket.revision >= self._snapshot.revision:
@@ -116,7 +116,7 @@ class Mirror:
         buffer = self._buffer
         if query and local:
             incoming = db.value(f"SELECT count(*) FROM memory_entries e WHERE {changed}", *since)
-            rows, buffer, used = self._with_room(incoming, len(query.values))
+            rows, buffer, used = self._reserve(incoming, len(query.values))
 
         fresh, unembedded, revision = [], [], bucket.revision
         for seq, length, session, written, stored in db.run(
@@ -144,10 +144,10 @@ class Mirror:
             rows = rows[np.isin(rows["seq"], alive)]
         rows = rows[np.argsort(rows["seq"], kind="stable")]
         matrix, terms = buffer[:used] if local else None, self._snapshot.common_terms
-        self._snapshot = Snapshot(bucket.seq, bucket.revision, rows, matrix, unembedded, terms)
+        self._snapshot = BucketSnapshot(bucket.seq, bucket.revision, rows, matrix, unembedded, terms)
         self._buffer, self._revision = buffer, revision
 
-    def _with_room(self, incoming: int, size: int) -> tuple[np.ndarray, Floats, int]:
+    def _reserve(self, incoming: int, size: int) -> tuple[np.ndarray, Floats, int]:
         """The rows, a buffer with room for more vectors, and how much of it is in use."""
         rows, matrix = self._snapshot.rows, self._snapshot.matrix
         if matrix is not None and len(matrix) + incoming <= len(self._buffer):
@@ -160,23 +160,23 @@ class Mirror:
         return rows, buffer, len(rows)
 
 
-class Mirrors:
+class SearchCache:
     """The mirrors of the buckets searched last, within `CACHE_BYTES` besides those of the current search."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._recent: OrderedDict[int, tuple[Mirror, int]] = OrderedDict()
+        self._recent: OrderedDict[int, tuple[BucketCache, int]] = OrderedDict()
         self._bytes = 0
 
-    def snapshots(self, db: Connection, buckets: list[Bucket], query: Vector | None) -> list[Snapshot]:
+    def snapshots(self, db: Connection, buckets: list[Bucket], query: Vector | None) -> list[BucketSnapshot]:
         with self._lock:
-            mirrors = [self._recent.setdefault(b.seq, (Mirror(b.seq), 0))[0] for b in buckets]
-        found = [mirror.snapshot(db, bucket, query) for mirror, bucket in zip(mirrors, buckets, strict=True)]
+            caches = [self._recent.setdefault(b.seq, (BucketCache(b.seq), 0))[0] for b in buckets]
+        found = [cache.snapshot(db, bucket, query) for cache, bucket in zip(caches, buckets, strict=True)]
         with self._lock:
-            for mirror, bucket in zip(mirrors, buckets, strict=True):
-                size = mirror.bytes
-                self._bytes += size - self._recent.pop(bucket.seq, (mirror, 0))[1]
-                self._recent[bucket.seq] = mirror, size
+            for cache, bucket in zip(caches, buckets, strict=True):
+                size = cache.bytes
+                self._bytes += size - self._recent.pop(bucket.seq, (cache, 0))[1]
+                self._recent[bucket.seq] = cache, size
             while self._bytes > CACHE_BYTES and len(self._recent) > len(buckets):
                 self._bytes -= self._recent.popitem(last=False)[1][1]
         return found

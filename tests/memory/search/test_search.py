@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait.errors import InvalidArgument, ModelError
-from plait.memory import MemoryStore, OpenAIEmbedder, embedders, mirror
+from plait.memory import MemoryStore, OpenAIEmbedder, embedders
+from plait.memory.search import cache
 from tests.support.servers import free_port
 
 FOUND = {
@@ -197,7 +198,7 @@ async def test_vectors_are_made_once(store, embedder):
 
 @pytest.mark.parametrize("cache_bytes", [0, 2**20])
 async def test_long_lived_store_ranks_as_a_new_one_does(store, location, embedder, monkeypatch, cache_bytes):
-    monkeypatch.setattr(mirror, "CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr(cache, "CACHE_BYTES", cache_bytes)
     chance, ids = random.Random(0), []
     async with MemoryStore(location, embedder) as writer:
         for step in range(100):

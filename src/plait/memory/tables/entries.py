@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from plait.memory.backends.base import Connection
 from plait.memory.results import Entry, Version, timestamp
 from plait.memory.scope import View
-from plait.memory.terms import document_terms
+from plait.memory.tables.terms import document_terms
 
 if TYPE_CHECKING:
     from plait.memory.backends.base import Floats
@@ -113,11 +113,11 @@ def buckets(db: Connection, view: View) -> list[Bucket]:
 
 def select(db: Connection, view: View, where: str, *parameters: object) -> list[Record]:
     """The visible entries `e`, in buckets `b`, that meet a condition. It may end in ORDER BY and LIMIT."""
-    visible, scope = view.condition()
+    visible, values = view.condition()
     sql = f"SELECT {_COLUMNS} FROM {_JOIN} WHERE {visible} AND {_LIVE} AND {where}"
     records = [
         Record(**dict(zip(_FIELDS, row, strict=True)))
-        for row in db.run(sql, *scope, time.time(), *parameters)
+        for row in db.run(sql, *values, time.time(), *parameters)
     ]
     for record in records:
         record.tags = json.loads(str(record.tags))
@@ -153,17 +153,17 @@ def latest(db: Connection, view: View, tags: list[str], before: int, limit: int)
     for bucket in buckets(db, view):
         filters = (bucket.seq, tags) if tags else ()
         found += (seq for (seq,) in db.run(sql, bucket.seq, before, time.time(), *filters, limit))
-    return numbered(db, view, sorted(found, reverse=True)[:limit])
+    return by_seq(db, view, sorted(found, reverse=True)[:limit])
 
 
-def numbered(db: Connection, view: View, seqs: list[int]) -> list[Record]:
+def by_seq(db: Connection, view: View, seqs: list[int]) -> list[Record]:
     """Those of these entries that are visible, in the order given."""
     found = {record.seq: record for record in select(db, view, "e.seq = ANY(?)", seqs)}
     return [found[seq] for seq in seqs if seq in found]
 
 
 def insert(db: Connection, record: Record, vector: Vector | None = None) -> None:
-    record.bucket, revision = _touch(db, record.user_id, record.namespace, 1)
+    record.bucket, revision = _bump_revision(db, record.user_id, record.namespace, 1)
     tokens = _tokens(record)
     record.seq = db.insert("memory_entries", _row(record, revision, tokens), "RETURNING seq")
     _index(db, record, tokens, vector)
@@ -173,7 +173,7 @@ def rewrite(db: Connection, old: Record, vector: Vector | None = None, **changes
     """Change an entry. Its vectors are kept only if its text stays the same."""
     record = replace(old, updated_at=timestamp(), **changes)
     tokens = _tokens(record)
-    row = _row(record, _touch(db, record.user_id, record.namespace, 0)[1], tokens)
+    row = _row(record, _bump_revision(db, record.user_id, record.namespace, 0)[1], tokens)
     db.run(f"UPDATE memory_entries SET {' = ?, '.join(row)} = ? WHERE seq = ?", *row.values(), record.seq)
     db.drop_terms(record.seq)
     db.run("DELETE FROM memory_tags WHERE entry = ?", record.seq)
@@ -194,7 +194,7 @@ def remove(db: Connection, bucket: int, where: str, *parameters: object) -> int:
     return count
 
 
-def sweep(db: Connection, where: str, *parameters: object) -> None:
+def delete_expired(db: Connection, where: str, *parameters: object) -> None:
     """Delete what has expired, in the buckets `b` that meet a condition."""
     now = time.time()
     sql = f"SELECT DISTINCT e.bucket FROM {_JOIN} WHERE e.expires_at <= ? AND {where}"
@@ -225,7 +225,7 @@ def token(bucket: int, term: str) -> str:
     return f"{bucket}_{term}"
 
 
-def _touch(db: Connection, user: str, namespace: str, growth: int) -> tuple[int, int]:
+def _bump_revision(db: Connection, user: str, namespace: str, growth: int) -> tuple[int, int]:
     row = db.one(
         "UPDATE memory_buckets SET revision = revision + 1, size = size + ? "
         "WHERE user_id = ? AND namespace = ? RETURNING seq, revision",

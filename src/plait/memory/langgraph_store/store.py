@@ -23,11 +23,13 @@ from langgraph.store.base import (
 )
 
 from plait.errors import InvalidArgument
-from plait.memory import checks, entries, filters, notes
+from plait.memory import checks, edits
 from plait.memory.backends.base import Connection
 from plait.memory.engine import Engine
-from plait.memory.entries import Record, Vector
-from plait.memory.scope import Scope, View
+from plait.memory.langgraph_store import filters
+from plait.memory.scope import Caller, View
+from plait.memory.tables import entries
+from plait.memory.tables.entries import Record, Vector
 
 _BATCH = 256
 # A user's item hides one of the same name that is common to all users.
@@ -41,38 +43,38 @@ class LangGraphStore(BaseStore):
     supports_ttl = True
 
     def __init__(
-        self, engine: Engine, scope: Callable[[], Scope], ttl: TTLConfig | None, force_unsafe: bool
+        self, engine: Engine, caller: Callable[[], Caller], ttl: TTLConfig | None, force_unsafe: bool
     ) -> None:
         self._engine = engine
-        self._scope = scope
+        self._caller = caller
         self._force_unsafe = force_unsafe
         self.ttl_config = ttl
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
-        return self._batch(self._scope(), list(ops))
+        return self._batch(self._caller(), list(ops))
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        scope, listed = self._scope(), list(ops)
-        return await self._engine.call(lambda: self._batch(scope, listed))
+        caller, listed = self._caller(), list(ops)
+        return await self._engine.call(lambda: self._batch(caller, listed))
 
-    def _batch(self, scope: Scope, ops: list[Op]) -> list[Result]:
+    def _batch(self, caller: Caller, ops: list[Op]) -> list[Result]:
         """As in LangGraph's own stores, the reads of a batch come before its writes."""
         for op in ops:
             validate_op_namespace(op)
-        puts = [(op, self._draft(scope, op)) for op in ops if isinstance(op, PutOp)]
-        results = [self._read(scope, op) for op in ops]
+        puts = [(op, self._record_for(caller, op)) for op in ops if isinstance(op, PutOp)]
+        results = [self._read(caller, op) for op in ops]
         if puts:
             vectors = self._engine.embed([draft.text for _, draft in puts])
-            with self._engine.database.write(scope.user) as db:
+            with self._engine.database.write(caller.user) as db:
                 for (op, draft), vector in zip(puts, vectors, strict=True):
-                    _put(db, scope, draft, vector, delete=op.value is None)
+                    _put(db, caller, draft, vector, delete=op.value is None)
         return results
 
-    def _draft(self, scope: Scope, op: PutOp) -> Record:
+    def _record_for(self, caller: Caller, op: PutOp) -> Record:
         namespace = _name(op.namespace)
-        if not scope.beneath(namespace):
-            own = " or ".join(repr(_labels(root)) for root in scope.view().roots)
-            raise InvalidArgument(f"Agent {scope.agent!r} can't change {op.namespace}. Start with {own}.")
+        if not caller.view_of(namespace):
+            own = " or ".join(repr(_labels(root)) for root in caller.view().roots)
+            raise InvalidArgument(f"Agent {caller.agent!r} can't change {op.namespace}. Start with {own}.")
         if not isinstance(op.value, Mapping | None):
             raise InvalidArgument(f"An item's value must be a dict, not {type(op.value).__name__}.")
         value = dict(op.value or {})
@@ -83,42 +85,42 @@ class LangGraphStore(BaseStore):
             lines = [text for path in op.index or () for text in get_text_at_path(value, path)]
         seconds = None if op.ttl is None else checks.lifetime(op.ttl, "ttl, in minutes,", unit=60)
         return Record(
-            user_id=scope.user,
+            user_id=caller.user,
             namespace=namespace,
             key=_key(op.key),
             value=encoded,
             content=checks.query("\n".join(lines)),
-            author=scope.agent or None,
-            session_id=scope.session,
+            author=caller.agent or None,
+            session_id=caller.session,
             ttl=seconds,
             expires_at=None if seconds is None else time.time() + seconds,
         )
 
-    def _read(self, scope: Scope, op: Op) -> Result:
+    def _read(self, caller: Caller, op: Op) -> Result:
         if isinstance(op, PutOp):
             return None
         if isinstance(op, GetOp):
-            return self._get(scope, op)
+            return self._get(caller, op)
         if min(op.limit, op.offset) < 0:
             raise InvalidArgument(f"limit and offset can't be negative, but are {op.limit} and {op.offset}.")
-        return self._search(scope, op) if isinstance(op, SearchOp) else self._namespaces(scope, op)
+        return self._search(caller, op) if isinstance(op, SearchOp) else self._namespaces(caller, op)
 
-    def _get(self, scope: Scope, op: GetOp) -> Item | None:
-        if not op.namespace or not (view := _view(scope, op.namespace)):
+    def _get(self, caller: Caller, op: GetOp) -> Item | None:
+        if not op.namespace or not (view := _view(caller, op.namespace)):
             return None
         with self._engine.database.read() as db:
             found = _select(db, view, "b.namespace = ? AND e.key = ?", _name(op.namespace), _key(op.key))
-        self._refresh(scope, found if op.refresh_ttl else [])
+        self._refresh(caller, found if op.refresh_ttl else [])
         return Item(**_item(found[0])) if found else None
 
-    def _search(self, scope: Scope, op: SearchOp) -> list[SearchItem]:
-        if not op.limit or not (view := _view(scope, op.namespace_prefix)):
+    def _search(self, caller: Caller, op: SearchOp) -> list[SearchItem]:
+        if not op.limit or not (view := _view(caller, op.namespace_prefix)):
             return []
         end = op.offset + op.limit
         found: list[tuple[Record, float | None]] = []
         if query := checks.query(op.query or ""):
             among = None
-            if op.filter or scope.user:
+            if op.filter or caller.user:
                 with self._engine.database.read() as db:
                     among = _candidates(db, view, op.filter)
             found += self._engine.searcher.search(view, query, end, [], among)
@@ -128,35 +130,35 @@ class LangGraphStore(BaseStore):
             rest = ((record, None) for record in _scan(db, view, op.filter) if record.seq not in ranked)
             found += islice(rest, end - len(found))
         found = found[op.offset :]
-        self._refresh(scope, [record for record, _ in found if op.refresh_ttl])
+        self._refresh(caller, [record for record, _ in found if op.refresh_ttl])
         return [SearchItem(**_item(record), score=score) for record, score in found]
 
-    def _namespaces(self, scope: Scope, op: ListNamespacesOp) -> list[tuple[str, ...]]:
+    def _namespaces(self, caller: Caller, op: ListNamespacesOp) -> list[tuple[str, ...]]:
         conditions = [(tuple(c.path), c.match_type == "suffix") for c in op.match_conditions or ()]
         root = next((path[:1] for path, at_end in conditions if not at_end and path[:1] != ("*",)), ())
-        if not (view := _view(scope, root)):
+        if not (view := _view(caller, root)):
             return []
         with self._engine.database.read() as db:
             paths = map(_labels, entries.namespaces(db, view))
         found = {p[: op.max_depth] for p in paths if all(filters.has_path(p, *c) for c in conditions)}
         return sorted(found)[op.offset : op.offset + op.limit]
 
-    def _refresh(self, scope: Scope, records: list[Record]) -> None:
-        if seqs := [record.seq for record in records if record.ttl and record.user_id == scope.user]:
-            with self._engine.database.write(scope.user) as db:
+    def _refresh(self, caller: Caller, records: list[Record]) -> None:
+        if seqs := [record.seq for record in records if record.ttl and record.user_id == caller.user]:
+            with self._engine.database.write(caller.user) as db:
                 db.run("UPDATE memory_entries SET expires_at = ? + ttl WHERE seq = ANY(?)", time.time(), seqs)
 
 
-def _put(db: Connection, scope: Scope, draft: Record, vector: Vector | None, delete: bool) -> None:
-    entries.sweep(db, "b.user_id = ? AND b.namespace = ?", scope.user, draft.namespace)
-    old = next(iter(entries.in_bucket(db, scope.user, draft.namespace, "e.key = ?", draft.key)), None)
+def _put(db: Connection, caller: Caller, draft: Record, vector: Vector | None, delete: bool) -> None:
+    entries.delete_expired(db, "b.user_id = ? AND b.namespace = ?", caller.user, draft.namespace)
+    old = next(iter(entries.in_bucket(db, caller.user, draft.namespace, "e.key = ?", draft.key)), None)
     if delete:
-        notes.delete(db, scope, old)
+        edits.delete(db, caller, old)
     elif old is None:
         entries.insert(db, draft, vector)
     else:
         if old.value is None:
-            notes.keep_version(db, scope, old)
+            edits.keep_version(db, caller, old)
         changes = {name: getattr(draft, name) for name in ("content", "value", "title", "ttl", "expires_at")}
         entries.rewrite(db, old, vector, **changes)
 
@@ -184,8 +186,8 @@ def _candidates(db: Connection, view: View, filter: dict[str, Any] | None) -> li
     return [record.seq for record in _scan(db, view, filter)]
 
 
-def _view(scope: Scope, labels: tuple[str, ...]) -> View | None:
-    return scope.beneath(_name(labels)) if labels else scope.view()
+def _view(caller: Caller, labels: tuple[str, ...]) -> View | None:
+    return caller.view_of(_name(labels)) if labels else caller.view()
 
 
 # A label can't hold a dot, nor a part of a namespace a slash, so swapping the two maps them one to one.

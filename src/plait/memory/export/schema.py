@@ -13,7 +13,7 @@ def _storable(text: str) -> str:
     return text and checks.text(text, "It", checks.MAX_VALUE)
 
 
-def _moment(text: str) -> str:
+def _timestamp(text: str) -> str:
     datetime.fromisoformat(text)
     return _storable(text)
 
@@ -31,7 +31,7 @@ Name = Annotated[str, Field(min_length=1, max_length=checks.MAX_NAME), AfterVali
 Key = Annotated[str, Field(max_length=checks.MAX_KEY), AfterValidator(_storable)]
 Path = Annotated[str, Field(max_length=checks.MAX_PATH), AfterValidator(_storable)]
 Id = Annotated[str, Field(max_length=checks.MAX_ID), AfterValidator(_storable)]
-Moment = Annotated[str, AfterValidator(_moment)]
+Timestamp = Annotated[str, AfterValidator(_timestamp)]
 Json = Annotated[str, AfterValidator(_json)]
 Seconds = Annotated[float, Field(ge=0, lt=10 * checks.MAX_SECONDS)]
 
@@ -42,7 +42,7 @@ class _Strict(BaseModel):
 
 class ExportedVersion(_Strict):
     content: Text
-    replaced_at: Moment
+    replaced_at: Timestamp
     replaced_by: Id | None = None
 
 
@@ -62,8 +62,8 @@ class ExportedEntry(_Strict):
     value: Json | None = None
     ttl: Seconds | None = None
     expires_at: Seconds | None = None
-    created_at: Moment
-    updated_at: Moment
+    created_at: Timestamp
+    updated_at: Timestamp
     history: list[ExportedVersion] = []
     content: Text = ""
 
@@ -93,8 +93,8 @@ class ExportedSession(Activity):
     id: Name
     agent_id: Name
     namespace: Name
-    started_at: Moment
-    ended_at: Moment | None = None
+    started_at: Timestamp
+    ended_at: Timestamp | None = None
     summary: Text | None = None
 
 
@@ -104,7 +104,7 @@ class ExportedEvent(Activity):
     id: Name
     session_id: Name | None = None
     event_type: Name
-    created_at: Moment
+    created_at: Timestamp
     content: Text
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from plait.errors import ModelError, PlaitError, describe
 from plait.memory.backends.base import Connection, Database
 from plait.memory.embedders import Embedder
-from plait.memory.entries import Vector
+from plait.memory.tables.entries import Vector
 
 if TYPE_CHECKING:
     from plait.memory.backends.base import Floats
@@ -23,7 +23,7 @@ _PROBE = "Which model is this? On 3 May, a customer asked for a refund of her bl
 _SAME_MODEL = 0.1
 
 
-class Vectors:
+class Vectorizer:
     """Embedders are known by their name and by the vector that they give for a fixed text."""
 
     def __init__(self, database: Database, embedder: Embedder) -> None:
@@ -36,13 +36,15 @@ class Vectors:
     def documents(self, texts: Sequence[str]) -> list[Vector]:
         found: list[Vector] = []
         for start in range(0, len(texts), BATCH):
-            found += self._labelled(self._embed(self._embedder.embed_documents, texts[start : start + BATCH]))
+            found += self._as_vectors(
+                self._embed(self._embedder.embed_documents, texts[start : start + BATCH])
+            )
         return found
 
     def query(self, text: str) -> Vector:
-        return self._labelled(self._embed(lambda texts: [self._embedder.embed_query(texts[0])], [text]))[0]
+        return self._as_vectors(self._embed(lambda texts: [self._embedder.embed_query(texts[0])], [text]))[0]
 
-    def _labelled(self, matrix: "Floats") -> list[Vector]:
+    def _as_vectors(self, matrix: "Floats") -> list[Vector]:
         self._identity = number, size = self._identity or self._identify()
         if matrix.shape[1] != size:
             raise ModelError(f"Embedder {self._name} gave {matrix.shape[1]} numbers, after {size} before.")
@@ -51,14 +53,14 @@ class Vectors:
     def _identify(self) -> tuple[int, int]:
         (probe,) = self._embed(self._embedder.embed_documents, [_PROBE])
         with self._database.read() as db:
-            number = self._known(db, probe)
+            number = self._find_embedder(db, probe)
         if number is None:
             with self._database.write(None) as db:
                 row = {"name": self._name, "probe": json.dumps(probe.tolist())}
-                number = self._known(db, probe) or db.insert("memory_embedders", row, "RETURNING seq")
+                number = self._find_embedder(db, probe) or db.insert("memory_embedders", row, "RETURNING seq")
         return number, len(probe)
 
-    def _known(self, db: Connection, probe: "Floats") -> int | None:
+    def _find_embedder(self, db: Connection, probe: "Floats") -> int | None:
         sql = "SELECT seq, probe FROM memory_embedders WHERE name = ? ORDER BY seq"
         for number, stored in list(db.run(sql, self._name)):
             other = np.array(json.loads(stored))

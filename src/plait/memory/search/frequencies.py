@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plait.memory.backends.base import MAX_OCCURRENCES, Connection
-from plait.memory.entries import Bucket, token
-from plait.memory.mirror import Snapshot
+from plait.memory.search.cache import BucketSnapshot
+from plait.memory.tables.entries import Bucket, token
 
 if TYPE_CHECKING:
     from plait.memory.backends.base import Ints
@@ -24,7 +24,7 @@ _FEW = 8
 
 
 def frequencies(
-    db: Connection, buckets: list[Bucket], snapshots: list[Snapshot], terms: list[str]
+    db: Connection, buckets: list[Bucket], snapshots: list[BucketSnapshot], terms: list[str]
 ) -> Iterator[np.ndarray]:
     """For each term, its count in every entry of the snapshots, laid end to end."""
     unknown = [token(s.bucket, term) for s in snapshots for term in terms if term not in s.common_terms]
@@ -47,14 +47,14 @@ def frequencies(
         yield np.concatenate(parts)
 
 
-def _count(snapshot: Snapshot, seqs: Ints | None) -> np.ndarray:
+def _count(snapshot: BucketSnapshot, seqs: Ints | None) -> np.ndarray:
     if seqs is None:
         return np.zeros(len(snapshot.rows), np.uint8)
     counts = np.bincount(snapshot.places(seqs)[0], minlength=len(snapshot.rows))
     return np.minimum(counts, MAX_OCCURRENCES).astype(np.uint8)
 
 
-def _caught_up(db: Connection, snapshot: Snapshot, term: str) -> tuple[np.ndarray, bool]:
+def _caught_up(db: Connection, snapshot: BucketSnapshot, term: str) -> tuple[np.ndarray, bool]:
     """A common term's counts, and whether any entry was written since they were kept."""
     kept, name = snapshot.common_terms[term], token(snapshot.bucket, term)
     counts = kept.take(snapshot.revisions, mode="clip")

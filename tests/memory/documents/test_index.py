@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait.errors import InvalidArgument
-from plait.memory.chunking import MAX_CHUNK, chunks
+from plait.memory.documents.chunking import MAX_CHUNK, chunks
 
 GUIDE = """\
 Read this first.

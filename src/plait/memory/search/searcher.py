@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait.memory import entries, ranking
 from plait.memory.backends.base import Connection, Database
 from plait.memory.embedders import Embedder
-from plait.memory.entries import Bucket, Record, Vector
-from plait.memory.frequencies import frequencies
-from plait.memory.mirror import Mirrors, Snapshot
 from plait.memory.scope import View
-from plait.memory.terms import query_terms
-from plait.memory.vectors import BATCH, Vectors
+from plait.memory.search import ranking
+from plait.memory.search.cache import BucketSnapshot, SearchCache
+from plait.memory.search.frequencies import frequencies
+from plait.memory.search.vectors import BATCH, Vectorizer
+from plait.memory.tables import entries
+from plait.memory.tables.entries import Bucket, Record, Vector
+from plait.memory.tables.terms import query_terms
 
 if TYPE_CHECKING:
     from plait.memory.backends.base import Floats
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 class Searcher:
     def __init__(self, database: Database, embedder: Embedder | None) -> None:
         self._database = database
-        self._mirrors = Mirrors()
-        self.vectors = None if embedder is None else Vectors(database, embedder)
+        self._cache = SearchCache()
+        self.vectors = None if embedder is None else Vectorizer(database, embedder)
 
     def search(
         self, view: View, query: str, count: int, tags: list[str], among: Collection[int] | None = None
@@ -37,36 +38,34 @@ class Searcher:
         for may_embed in (True, False):
             with self._database.read() as db:
                 buckets = entries.buckets(db, view)
-                snapshots = self._mirrors.snapshots(db, buckets, vector)
+                snapshots = self._cache.snapshots(db, buckets, vector)
                 unembedded = [seq for snapshot in snapshots for seq in snapshot.unembedded]
                 if not buckets:
                     break
                 if not (self.vectors and unembedded and may_embed):
-                    scores = _Visible(db, buckets, snapshots).rank(query, vector, count, tags, among)
-                    return [
-                        (record, scores[record.seq]) for record in entries.numbered(db, view, list(scores))
-                    ]
+                    scores = _Candidates(db, buckets, snapshots).rank(query, vector, count, tags, among)
+                    return [(record, scores[record.seq]) for record in entries.by_seq(db, view, list(scores))]
             self._embed_stored(self.vectors, view, unembedded)
         return []
 
-    def _embed_stored(self, vectors: Vectors, view: View, seqs: list[int]) -> None:
+    def _embed_stored(self, vectors: Vectorizer, view: View, seqs: list[int]) -> None:
         """Give vectors to entries that were written with another embedder, or with none."""
         for start in range(0, len(seqs), BATCH):
             batch = seqs[start : start + BATCH]
             with self._database.read() as db:
-                texts = [record.text for record in entries.numbered(db, view, batch) if record.text]
+                texts = [record.text for record in entries.by_seq(db, view, batch) if record.text]
             made = dict(zip(texts, vectors.documents(texts), strict=True))
             # Read again under the lock, since an entry may have changed meanwhile.
             with self._database.write(None) as db:
-                for record in entries.numbered(db, view, batch):
+                for record in entries.by_seq(db, view, batch):
                     if record.text in made:
                         entries.put_vector(db, record.seq, made[record.text])
 
 
-class _Visible:
+class _Candidates:
     """The entries of several buckets, laid end to end."""
 
-    def __init__(self, db: Connection, buckets: list[Bucket], snapshots: list[Snapshot]) -> None:
+    def __init__(self, db: Connection, buckets: list[Bucket], snapshots: list[BucketSnapshot]) -> None:
         self._buckets = buckets
         self._db = db
         self._snapshots = snapshots

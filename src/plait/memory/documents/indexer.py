@@ -9,13 +9,15 @@ from pathlib import Path
 
 from plait.decoding import decode
 from plait.errors import InvalidArgument
-from plait.memory import archive, checks, entries
+from plait.memory import checks
 from plait.memory.backends.base import Connection
-from plait.memory.chunking import Chunk, chunks
+from plait.memory.documents.chunking import Chunk, chunks
 from plait.memory.engine import Engine
-from plait.memory.entries import Record
+from plait.memory.export import markdown
 from plait.memory.results import IndexReport, Skipped
-from plait.memory.scope import Scope, agent_of
+from plait.memory.scope import Caller, agent_of
+from plait.memory.tables import entries
+from plait.memory.tables.entries import Record
 
 MAX_FILE_BYTES = 10 * 2**20
 MARKDOWN = (".md", ".markdown", ".mdx")
@@ -23,13 +25,13 @@ PLAIN = (".txt", ".text", ".rst")
 
 
 class Indexer:
-    """One pass over a path: `survey`, then `index` for each file, then `finish`."""
+    """One pass over a path: `scan`, then `index` for each file, then `finish`."""
 
-    def __init__(self, engine: Engine, scope: Scope, namespace: str, force_unsafe: bool) -> None:
-        if agent_of(namespace) is not None and not scope.beneath(namespace):
-            raise InvalidArgument(f"Agent {scope.agent!r} can't index into {namespace!r}, which is private.")
+    def __init__(self, engine: Engine, caller: Caller, namespace: str, force_unsafe: bool) -> None:
+        if agent_of(namespace) is not None and not caller.view_of(namespace):
+            raise InvalidArgument(f"Agent {caller.agent!r} can't index into {namespace!r}, which is private.")
         self._engine = engine
-        self._scope = scope
+        self._caller = caller
         self._namespace = namespace
         self._force_unsafe = force_unsafe
         self._report = IndexReport(files=0, added=0, unchanged=0, removed=0, skipped=[])
@@ -37,7 +39,7 @@ class Indexer:
         # The chunks of files that are gone, by their text. A file that moved takes them over.
         self._orphans: dict[str, list[Record]] = {}
 
-    def survey(self, path: Path, recursive: bool) -> list[Path]:
+    def scan(self, path: Path, recursive: bool) -> list[Path]:
         root = Path(os.path.realpath(path))
         name = checks.text(str(root), "The path", checks.MAX_PATH)
         folder = name.rstrip(os.sep) + os.sep
@@ -46,7 +48,7 @@ class Indexer:
                 db, "(e.source = ? OR substr(e.source, 1, ?) = ?)", name, len(folder), folder
             )
         sources = {str(record.source) for record in stored}
-        self._vanished = [source for source in sources if _is_gone(source) or _is_astray(source, root)]
+        self._vanished = [source for source in sources if _is_gone(source) or _is_behind_link(source, root)]
         gone = set(self._vanished)
         self._orphans = _by_text(record for record in stored if record.source in gone)
         if _is_gone(name) and not os.path.isdir(root):
@@ -102,19 +104,19 @@ class Indexer:
         if status.st_size > MAX_FILE_BYTES:
             raise InvalidArgument(f"It is larger than the limit of {MAX_FILE_BYTES // 2**20} MB.")
         text = decode(file.read_bytes())
-        if archive.is_archive(text):
+        if markdown.is_export(text):
             raise InvalidArgument("It is an export, which may hold private entries. Import it instead.")
         if not text.strip():
             return []
-        checks.prose(text, "It", self._force_unsafe, MAX_FILE_BYTES)
+        checks.safe_text(text, "It", self._force_unsafe, MAX_FILE_BYTES)
         return chunks(text, markdown=file.suffix.lower() not in PLAIN)
 
     def _reconcile(self, source: str, found: list[Chunk]) -> None:
         wanted = [
             Record(
-                user_id=self._scope.user,
+                user_id=self._caller.user,
                 namespace=self._namespace,
-                author=self._scope.agent or None,
+                author=self._caller.agent or None,
                 source=source,
                 **chunk._asdict(),
             )
@@ -126,17 +128,17 @@ class Indexer:
             self._report["unchanged"] += len(wanted)
             return
         if not stored:
-            copies = self._strays[_texts(wanted)]
-            for stray in copies.pop() if copies else ():
-                self._orphans.setdefault(stray.text, []).append(stray)
+            copies = self._moved_candidates[_texts(wanted)]
+            for record in copies.pop() if copies else ():
+                self._orphans.setdefault(record.text, []).append(record)
         known = _by_text(stored)
         texts = [r.text for r in wanted if r.text not in known and not self._orphans.get(r.text)]
         vectors = dict(zip(texts, self._engine.embed(texts), strict=True))
-        with self._engine.database.write(self._scope.user) as db:
+        with self._engine.database.write(self._caller.user) as db:
             # Read again under the lock: another process may be indexing the same folder.
             spare = _by_text(self._stored(db, "e.source = ?", source))
             for record in wanted:
-                old = spare[record.text].pop(0) if spare[record.text] else self._adopt(db, record.text)
+                old = spare[record.text].pop(0) if spare[record.text] else self._claim_orphan(db, record.text)
                 if old is None:
                     entries.insert(db, record, vectors.get(record.text))
                 elif _state(old) != _state(record):
@@ -147,20 +149,20 @@ class Indexer:
                 self._report["removed"] += entries.remove(db, old.bucket, "seq = ?", old.seq)
 
     @cached_property
-    def _strays(self) -> dict[tuple[str, ...], list[list[Record]]]:
+    def _moved_candidates(self) -> dict[tuple[str, ...], list[list[Record]]]:
         """The chunks of each file that is gone from outside this path, by all their texts.
 
         It may only be on another machine, so nothing but a new file with just these texts takes it over.
         """
         files = defaultdict(list)
         with self._engine.database.read() as db:
-            sources = set(entries.sources(db, self._scope.user, self._namespace)) - set(self._vanished)
+            sources = set(entries.sources(db, self._caller.user, self._namespace)) - set(self._vanished)
             for source in filter(_is_gone, sorted(sources)):
                 records = self._stored(db, "e.source = ?", source)
                 files[_texts(records)].append(records)
         return files
 
-    def _adopt(self, db: Connection, text: str) -> Record | None:
+    def _claim_orphan(self, db: Connection, text: str) -> Record | None:
         if not self._orphans.get(text):
             return None
         orphan = self._orphans[text].pop(0)
@@ -168,7 +170,7 @@ class Indexer:
         return next((record for record in current if record.text == text), None)
 
     def _stored(self, db: Connection, where: str, *parameters: object) -> list[Record]:
-        return entries.in_bucket(db, self._scope.user, self._namespace, where, *parameters)
+        return entries.in_bucket(db, self._caller.user, self._namespace, where, *parameters)
 
     def _skip(self, path: Path | str, reason: str) -> None:
         self._report["skipped"].append(Skipped(path=checks.UNSTORABLE.sub("?", str(path)), reason=reason))
@@ -197,7 +199,7 @@ def _is_gone(path: str) -> bool:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
-def _is_astray(source: str, root: Path) -> bool:
+def _is_behind_link(source: str, root: Path) -> bool:
     """Whether a link that a walk of `root` doesn't follow has taken the place of a file or its folder."""
     folder = os.path.dirname(source)
     return os.path.realpath(folder) != folder or not Path(os.path.realpath(source)).is_relative_to(root)

@@ -1,0 +1,1 @@
+"""Indexes files as entries, one for each chunk."""

@@ -1,0 +1,1 @@
+"""Exports a store as Markdown files, and imports them."""

@@ -1,0 +1,1 @@
+"""A memory store as a LangGraph `BaseStore`."""

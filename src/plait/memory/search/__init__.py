@@ -1,0 +1,1 @@
+"""Hybrid search: BM25 over terms, and cosine similarity over vectors."""
