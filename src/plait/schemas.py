@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from plait.coercion import coerce, validator_for
 from plait.errors import InvalidArgument
 from plait.types import explain
 
@@ -41,16 +42,14 @@ class Schema:
 
     @cached_property
     def _validator(self) -> Any:
-        from jsonschema import Draft202012Validator, SchemaError, validators
-        from referencing import Registry
+        from jsonschema import SchemaError
 
-        kind = validators.validator_for(self.json, default=Draft202012Validator)
+        validator = validator_for(self.json)
         try:
-            kind.check_schema(self.json)
+            validator.check_schema(self.json)
         except SchemaError as error:
             raise InvalidArgument(f"This is not a valid JSON Schema: {error.message}") from None
-        # The default registry would fetch a remote `$ref`.
-        return kind(self.json, registry=Registry())
+        return validator
 
     def validate(self, value: Any) -> Any:
         """The JSON `value` as the schema's type, or as it is for a JSON Schema. Raises `Mismatch`."""
@@ -68,6 +67,10 @@ class Schema:
         return value
 
     def normalize(self, value: Any) -> Any:
-        """`value` validated, as plain JSON data with defaults filled in."""
-        valid = self.validate(value)
+        """Validate a model's output, and return it as plain JSON data with a Python type's defaults."""
+        try:
+            valid = self.validate(value)
+        except Mismatch:
+            # In a provider's strict mode every property is required, and null stands for one left out.
+            valid = self.validate(coerce(value, self.json, nulls_only=True))
         return self._adapter.dump_python(valid, mode="json", by_alias=True) if self._adapter else valid

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from plait.coercion import coerce
 from plait.context import InvocationContext
 from plait.errors import ToolError
 from plait.schemas import Mismatch, Schema
@@ -29,6 +30,10 @@ class BaseTool(ABC):
         """Raise `ToolError` if `args` don't fit the tool. Runs before a person is asked to approve."""
         self._validate(args)
 
+    def _coerce_arguments(self, args: dict[str, Any]) -> dict[str, Any]:
+        coerced: dict[str, Any] = coerce(args, self.parameters)
+        return coerced
+
     def _validate(self, args: dict[str, Any]) -> Any:
         try:
             return self._schema.validate(args)
@@ -42,6 +47,13 @@ class BaseTool(ABC):
     @abstractmethod
     async def run(self, args: dict[str, Any], ctx: InvocationContext) -> Any:
         """Run the tool with checked arguments. The result must be convertible to JSON."""
+
+
+def checked_arguments(tool: BaseTool, args: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that the tool will run with: coerced, then checked. Raises `ToolError`."""
+    coerced = tool._coerce_arguments(args)
+    tool.check(coerced)
+    return coerced
 
 
 class BaseToolset(ABC):

@@ -12,7 +12,7 @@ from plait.context import InvocationContext
 from plait.context.callables import annotations_of, is_async, names_class, resolve, underlying
 from plait.context.invocation import scope_of
 from plait.errors import InvalidArgument
-from plait.schemas import Schema
+from plait.schemas import Mismatch, Schema
 from plait.tools.base import BaseTool
 from plait.tools.threads import in_thread
 
@@ -57,6 +57,8 @@ class FunctionTool(BaseTool):
         self._context_names: list[str] = []
         self._names: dict[str, str] = {}
         self._positional: list[str] = []
+        # Those with a default and no annotation. Nothing says that they take None, so null means the default.
+        self._untyped: set[str] = set()
         self._schema = self._read_signature({param.arg_name: param.description for param in docstring.params})
         self.parameters = _without_titles(self._schema.json)
         self.reads_session = bool(self._context_names)
@@ -81,6 +83,8 @@ class FunctionTool(BaseTool):
             # A parameter may have a name that a pydantic field can't, such as `json` or `_id`.
             field = f"field_{len(fields)}"
             self._names[field] = name
+            if name not in hints and parameter.default is not parameter.empty:
+                self._untyped.add(name)
             about = {"description": descriptions[name]} if descriptions.get(name) else {}
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[field] = (Annotated[annotation, Field(alias=name, **about)], default)  # type: ignore[call-overload]
@@ -92,6 +96,15 @@ class FunctionTool(BaseTool):
                 f"A model can't be told of the parameters of tool {self.name!r}. "
                 f"Annotate them with plain types or pydantic models that its module defines. ({reason})"
             ) from None
+
+    def _coerce_arguments(self, args: dict[str, Any]) -> dict[str, Any]:
+        args = {name: item for name, item in args.items() if item is not None or name not in self._untyped}
+        try:
+            # A parameter's own validator may take more than its JSON Schema says.
+            self._schema.validate(args)
+        except Mismatch:
+            return super()._coerce_arguments(args)
+        return args
 
     async def run(self, args: dict[str, Any], ctx: InvocationContext) -> Any:
         valid = self._validate(args)
