@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt
 
-.PHONY: demo test chaos bench lint pins bytecode
+.PHONY: demo quick test chaos bench lint pins bytecode
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/support_desk/demo.py
+
+# The tests that need no server, browser or downloaded model.
+quick: .venv/dev.stamp bytecode
+	$(BIN)/pytest --quick --numprocesses 3 --dist loadfile $(ARGS)
 
 # Many tests wait for a server or a lease, so there is one more of them at a time than two cores would suggest.
 test: .venv/dev.stamp bytecode

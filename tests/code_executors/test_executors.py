@@ -18,8 +18,9 @@ from hypothesis import strategies as st
 from plait.code_executors import CodeResult, ContainerCodeExecutor, UnsafeLocalCodeExecutor
 from plait.code_executors.base import Output
 from plait.errors import CodeExecutionError, InvalidArgument, MissingExtra
-from tests.support.mcp_servers import alive, until
+from tests.support.mcp_servers import alive
 from tests.support.podman import IMAGE, Podman
+from tests.support.waiting import until
 
 # Leaves children that ignore SIGTERM, one of them in a session of its own, and notes every process.
 FORKS = """

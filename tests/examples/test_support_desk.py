@@ -186,6 +186,7 @@ def run_demo():
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.usefixtures("chat_model_files", "embedding_model_files")
 def test_demo_runs_on_the_real_local_model_and_leaves_no_files(tmp_path):
     demo = run_demo()
     assert demo.returncode == 0, demo.stdout + demo.stderr

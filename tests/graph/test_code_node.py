@@ -10,7 +10,8 @@ from plait.errors import CodeExecutionError, GraphError, RunFailed
 from plait.graph import GraphAgent, State, StateGraph
 from plait.runners import Runner
 from plait.sessions import InMemorySessionService
-from tests.support.mcp_servers import alive, until
+from tests.support.mcp_servers import alive
+from tests.support.waiting import until
 
 LOCAL = UnsafeLocalCodeExecutor(timeout=30, work_dir="", clean_temp_files=True)
 LOOPS = "sleep 3600 & echo $$ $! >pids.tmp; mv pids.tmp pids; echo stuck >&2; while :; do sleep 1; done"

@@ -11,7 +11,8 @@ from plait.sessions import InMemorySessionService
 from plait.testing import ScriptedModel, tool_call
 from plait.tools import McpStdioServerParameters, MCPToolset
 from plait.types import Content, FunctionResponse, Part
-from tests.support.mcp_servers import RawServer, until
+from tests.support.mcp_servers import RawServer
+from tests.support.waiting import until
 
 RETRY = RetryPolicy(initial_interval=0.01, jitter=False, retry_on=Exception)
 

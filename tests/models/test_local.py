@@ -28,7 +28,7 @@ def workers(parent=None):
 
 
 @pytest.fixture(scope="module")
-def model():
+def model(chat_model_files):
     model = LocalModel()
     asyncio.run(ask(model, max_output_tokens=1))
     yield model

@@ -14,8 +14,9 @@ from plait.sessions import SqlSessionService, session_service
 from plait.testing import ScriptedModel
 from tests.support import workers
 from tests.support.graphs import IDS, App
-from tests.support.processes import CONTEXT, Log, ended, process, until
+from tests.support.processes import CONTEXT, Log, ended, process
 from tests.support.servers import Postgres, Proxy
+from tests.support.waiting import until
 
 ALL = ["first", "risky", "sibling", "last"]
 

@@ -14,6 +14,7 @@ from plait.runners import Runner
 from plait.server import OPERATOR, create_app
 from plait.sessions import InMemorySessionService
 from tests.support.graphs import agent_of, chain
+from tests.support.waiting import until
 
 S = "/v1/users/u/sessions/s"
 STREAM = {"Accept": "text/event-stream"}
@@ -52,13 +53,6 @@ def assert_refused(response, status, code, says):
     assert says in response.json()["detail"], response.text
 
 
-async def eventually(check):
-    async with asyncio.timeout(30):
-        while not (found := await check()):
-            await asyncio.sleep(0.02)
-    return found
-
-
 class Client(httpx2.AsyncClient):
     def __init__(self, url, **options):
         super().__init__(base_url=url, timeout=30, trust_env=False, verify=False, **options)
@@ -88,7 +82,7 @@ class Client(httpx2.AsyncClient):
             session = (await self.get(at)).json()
             return session.get("status") == status and session
 
-        return await eventually(check)
+        return await until(check)
 
 
 class Servers(AsyncExitStack):

@@ -12,7 +12,8 @@ from urllib.request import Request, urlopen
 
 from playwright.async_api import async_playwright, expect
 
-from tests.support.servers import HOST, Server, require
+from tests.support.requirements import require
+from tests.support.servers import HOST, Server
 
 PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
@@ -31,6 +32,7 @@ class PlaitServe(Server):
     """`PlaitServe(file, *options)`. Its databases are in its folder, and outlast `kill` and `start`."""
 
     program = "plait"
+    is_third_party = False
 
     def __enter__(self):
         with patch.dict(os.environ, PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"):

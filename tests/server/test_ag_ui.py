@@ -2,9 +2,7 @@
 
 import asyncio
 import base64
-import fcntl
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from plait.graph import StateGraph, interrupt
 from plait.testing import ScriptedModel, tool_call
 from tests.server.harness import Gate, S, assert_refused, echo, refunds
 from tests.support.graphs import chain, side_by_side, texts
-from tests.support.servers import require
+from tests.support.requirements import require_npm_packages
 
 FOLDER = Path(__file__).with_name("ag_ui_client")
 ROUTE = "/v1/users/u/ag-ui"
@@ -24,13 +22,7 @@ ROUTE = "/v1/users/u/ag-ui"
 
 @pytest.fixture(scope="module")
 def node():
-    program, npm = require("node"), require("npm")
-    lock, installed = FOLDER / "package-lock.json", FOLDER / "node_modules" / "installed-from.json"
-    with (FOLDER / "package.json").open() as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        if not installed.exists() or installed.read_bytes() != lock.read_bytes():
-            subprocess.run([npm, "ci", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=FOLDER, check=True)
-            shutil.copy(lock, installed)
+    program = require_npm_packages(FOLDER)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([program, "drive.mjs"], cwd=FOLDER, text=True, **pipes) as process:
         yield process

@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import runpy
-import shutil
 import signal
 import socket
 import subprocess
@@ -21,7 +20,8 @@ from plait.runners import Runner
 from plait.sessions import SqlSessionService
 from plait.workers import TemporalConfig, Worker
 from tests.server.harness import Client, S, assert_refused, ids
-from tests.support.processes import until
+from tests.support.requirements import require
+from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 AGENT = str(Path(__file__).with_name("served.py"))
@@ -205,8 +205,10 @@ def test_a_missing_extra_gives_the_command_to_install_it():
     assert line.endswith("pip install '.[server]'")
 
 
-@pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
+@pytest.mark.service
 async def test_the_manual_s_requests_work(serve):
+    require("curl")
+    require("jq")
     command, requests = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/server.md").read_text(), re.DOTALL)
     client = await serve(runpy.run_path(str(ROOT / command.split()[2]))["root_agent"])
     script = requests.replace("localhost:8000", f"127.0.0.1:{client.base_url.port}")

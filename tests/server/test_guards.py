@@ -9,8 +9,9 @@ from plait.runners import Runner
 from plait.server import create_app
 from plait.server import serve as serve_app
 from plait.sessions import InMemorySessionService, session_service
-from tests.server.harness import S, assert_refused, echo, eventually, refunds
+from tests.server.harness import S, assert_refused, echo, refunds
 from tests.support.graphs import agent_of, chain
+from tests.support.waiting import until
 
 
 def app_of(**options):
@@ -188,7 +189,7 @@ async def test_a_database_that_fails_gives_503(serve, tmp_path, caplog):
     async def logged():
         return "Can't look for runs that were cut off" in caplog.text
 
-    await eventually(logged)
+    await until(logged)
 
 
 @pytest.mark.parametrize(

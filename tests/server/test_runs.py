@@ -9,8 +9,9 @@ from plait.errors import ModelError
 from plait.graph import StateGraph, interrupt
 from plait.sessions import SqlSessionService
 from plait.testing import ScriptedModel
-from tests.server.harness import Gate, S, assert_refused, echo, eventually, ids, refunds
+from tests.server.harness import Gate, S, assert_refused, echo, ids, refunds
 from tests.support.graphs import chain, side_by_side
+from tests.support.waiting import until
 
 
 async def test_a_message_gets_exactly_the_documented_reply(serve):
@@ -104,7 +105,7 @@ async def test_a_client_that_leaves_frees_its_place_and_its_run_goes_on(serve, a
     request = asyncio.create_task(client.say(headers={"Accept": accept}))
     await gate.reached.wait()
     request.cancel()
-    await eventually(has_left)
+    await until(has_left)
     gate.opened.set()
     assert (await client.reaches("completed"))["state"]["last_response"] == "You said hi"
     assert caplog.text == ""

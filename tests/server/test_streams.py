@@ -11,8 +11,9 @@ from plait.server import streams
 from plait.sessions import InMemorySessionService, SqlSessionService, session_service
 from plait.testing import ScriptedModel
 from plait.workers import following
-from tests.server.harness import STREAM, Gate, S, assert_refused, echo, eventually, ids, pieces, refunds
+from tests.server.harness import STREAM, Gate, S, assert_refused, echo, ids, pieces, refunds
 from tests.support.graphs import agent_of, chain
+from tests.support.waiting import until
 
 HI = {"json": {"message": "hi"}}
 
@@ -175,7 +176,7 @@ async def test_open_streams_are_limited_and_a_client_that_leaves_frees_its_place
     async def accepted():
         return (await client.say()).status_code == 200
 
-    await eventually(accepted)
+    await until(accepted)
 
 
 async def test_a_reader_that_stalls_holds_up_no_run_and_grows_no_memory(serve, sqlite_url, monkeypatch):

@@ -1,10 +1,7 @@
 """Starts the MCP servers of the tests, and watches their processes."""
 
-import asyncio
-import fcntl
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -14,7 +11,6 @@ from pathlib import Path
 import psutil
 
 from plait.tools import McpStdioServerParameters, MCPToolset, StdioConnectionParams
-from tests.support.servers import require
 
 HERE = Path(__file__).parent
 SDK_SERVER = [sys.executable, str(HERE / "mcp_sdk_server.py")]
@@ -66,12 +62,6 @@ def alive(pids):
     return [pid for pid in pids if runs(pid)]
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
 @contextmanager
 def listening(command, port, **env):
     """Runs a server until the block ends, which starts once the server accepts connections."""
@@ -84,20 +74,3 @@ def listening(command, port, **env):
             yield process
         finally:
             process.kill()
-
-
-def reference_server(name):
-    """The command of an npm reference server, which is installed on first use."""
-    require("node")
-    require("npm")
-    folder = HERE / "npm"
-    lock, installed = folder / "package-lock.json", folder / "node_modules" / "installed-from.json"
-    with (folder / "package.json").open() as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        if not installed.exists() or installed.read_bytes() != lock.read_bytes():
-            subprocess.run(
-                ["npm", "ci", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=folder, check=True
-            )
-            shutil.copy(lock, installed)
-    script = folder / "node_modules" / "@modelcontextprotocol" / f"server-{name}" / "dist" / "index.js"
-    return ["node", "--require", str(folder / "loopback.cjs"), str(script)]

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import docker
 
-from tests.support.servers import Server, require
+from tests.support.requirements import require
+from tests.support.servers import Server
 
 IMAGE = "localhost/plait-test:latest"
 _PROGRAMS = ["sh", "bash", "base64", "cat", "head", "rm", "sleep", "tail"]
@@ -43,9 +44,11 @@ class Podman(Server):
             return api.containers(all=True)
 
     def __exit__(self, *_):
-        if self.process:
-            self._run(*self._podman(), "rm", "--all", "--force", "--time=0")
-        super().__exit__()
+        try:
+            if self.process and self.process.poll() is None:
+                self._run(*self._podman(), "rm", "--all", "--force", "--time=0")
+        finally:
+            super().__exit__()
 
     def _podman(self):
         return [
@@ -62,6 +65,10 @@ class Podman(Server):
 
     def _command(self):
         return [*self._podman(), "system", "service", "--time=0", self.url]
+
+    def _check_features(self):
+        # Podman starts in many places where it may not run a container, such as inside another.
+        self._run(*self._podman(), "run", "--rm", "--network=none", "--memory=64m", IMAGE, "sh", "-c", ":")
 
     def _ping(self):
         self.containers()

@@ -4,6 +4,8 @@ import asyncio
 import multiprocessing
 from contextlib import contextmanager
 
+from tests.support.waiting import until
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
@@ -35,16 +37,8 @@ def process(function, *arguments):
 
 
 async def ended(child):
-    await asyncio.to_thread(child.join, 120)
+    await until(lambda: child.exitcode is not None)
     return child.exitcode
-
-
-async def until(condition):
-    """Wait until a function, sync or async, gives something true, and return that."""
-    async with asyncio.timeout(120):
-        while not (value := await result if asyncio.iscoroutine(result := condition()) else result):
-            await asyncio.sleep(0.02)
-    return value
 
 
 class Log:

@@ -25,28 +25,13 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from tests.support.requirements import require, unfit
+
 HOST = "127.0.0.1"
 PASSWORD = "loopback-only"
-_SERVICES = Path(__file__).resolve().parents[2] / ".services" / "conda" / "bin"
 _IS_ROOT = os.geteuid() == 0
 # Linux sends the parent-death signal when the parent *thread* ends, so one lasting thread starts them all.
 _launcher = ThreadPoolExecutor(1)
-
-
-def find_program(program):
-    """The path of a program in `.services` or on the PATH, or None."""
-    folders = [str(_SERVICES), os.environ.get("PATH", os.defpath), "/usr/sbin"]
-    return shutil.which(program, path=os.pathsep.join(folders))
-
-
-def require(program):
-    """The path of a program. Without it the test is skipped, or fails if PLAIT_REQUIRE_SERVICES=1."""
-    if path := find_program(program):
-        return path
-    reason = f"{program} is not installed: run scripts/install-services"
-    if os.environ.get("PLAIT_REQUIRE_SERVICES") == "1":
-        pytest.fail(reason, pytrace=False)
-    pytest.skip(reason)
 
 
 def free_port():
@@ -59,6 +44,8 @@ class Server:
 
     program = ""
     stop_signal = signal.SIGTERM
+    # If another project's server doesn't work here, the machine is at fault and the test is skipped.
+    is_third_party = True
 
     def __init__(self, *arguments):
         """`arguments` are added to the server's command line."""
@@ -73,8 +60,11 @@ class Server:
             self._initialise()
             self.port = free_port()
             self.start()
-        except BaseException:
+            self._check_features()
+        except BaseException as error:
             self.__exit__()
+            if self.is_third_party and isinstance(error, RuntimeError | OSError):
+                unfit(self.program, error)
             raise
         return self
 
@@ -157,6 +147,9 @@ class Server:
     def _initialise(self):
         pass
 
+    def _check_features(self):
+        """Raise `RuntimeError` if the running server lacks something that tests use."""
+
 
 def _is_alive(process):
     with suppress(psutil.NoSuchProcess):
@@ -205,6 +198,10 @@ class Postgres(SqlServer):
         url = url or f"postgresql://plait:{PASSWORD}@{HOST}:{self.port}/postgres"
         return psycopg.connect(url, autocommit=True, connect_timeout=5)
 
+    def _check_features(self):
+        if not self.execute("SELECT 1 FROM pg_available_extensions WHERE name = 'vector'"):
+            raise RuntimeError(f"{self.executable} has no pgvector.")
+
     def _as_user(self):
         # PostgreSQL refuses to run as root.
         if not _IS_ROOT:
@@ -221,7 +218,7 @@ class Postgres(SqlServer):
         (self.folder / "password").write_text(PASSWORD)
         (self.folder / "password").chmod(0o644)
         self._run(
-            self.executable.with_name("initdb"),
+            self.executable.resolve().with_name("initdb"),
             *["--pgdata=data", "--username=plait", "--pwfile=password", "--auth=password"],
             *["--encoding=UTF8", "--locale=C", "--no-sync"],
         )

@@ -8,7 +8,8 @@ import pytest
 
 from plait.errors import ToolError
 from plait.tools import McpStdioServerParameters, MCPToolset
-from tests.support.mcp_servers import RawServer, alive, call, until
+from tests.support.mcp_servers import RawServer, alive, call
+from tests.support.waiting import until
 
 
 @pytest.fixture

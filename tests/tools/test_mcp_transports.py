@@ -12,7 +12,8 @@ from plait.tools import (
     SseConnectionParams,
     StreamableHTTPConnectionParams,
 )
-from tests.support.mcp_servers import SDK_SERVER, call, listening, reference_server
+from tests.support.mcp_servers import HERE, SDK_SERVER, call, listening
+from tests.support.requirements import require_npm_packages
 from tests.support.servers import free_port
 
 TOKEN = "tok-0123456789"
@@ -110,6 +111,14 @@ async def test_crash_mid_call_is_an_error_until_the_server_is_back():
                 await toolset.close()
 
 
+@pytest.fixture
+def reference_server():
+    """Gives the command of one of the protocol's reference servers, by its name."""
+    folder = HERE / "npm"
+    node = [require_npm_packages(folder), "--require", str(folder / "loopback.cjs")]
+    return lambda name: [*node, f"{folder}/node_modules/@modelcontextprotocol/server-{name}/dist/index.js"]
+
+
 async def exercise_everything(toolset):
     assert (await call(toolset, "echo", message="héllo")).text == "Echo: héllo"
     assert "[image, not shown: image/png]" in (await call(toolset, "get-tiny-image")).text
@@ -118,13 +127,13 @@ async def exercise_everything(toolset):
         await call(toolset, "get-sum", a=1)
 
 
-async def test_reference_server_over_stdio():
+async def test_reference_server_over_stdio(reference_server):
     async with stdio_toolset(*reference_server("everything"), "stdio") as toolset:
         await exercise_everything(toolset)
 
 
 @pytest.mark.parametrize(("path", "mode"), [("mcp", "streamableHttp"), ("sse", "sse")])
-async def test_reference_server_over_http_and_after_its_restart(path, mode):
+async def test_reference_server_over_http_and_after_its_restart(reference_server, path, mode):
     port = free_port()
     command = [*reference_server("everything"), mode]
     async with http_toolset(port, path) as toolset:
@@ -135,7 +144,7 @@ async def test_reference_server_over_http_and_after_its_restart(path, mode):
             await exercise_everything(toolset)
 
 
-async def test_reference_file_server_writes_reads_and_refuses(tmp_path):
+async def test_reference_file_server_writes_reads_and_refuses(reference_server, tmp_path):
     async with stdio_toolset(*reference_server("filesystem"), tmp_path) as toolset:
         await call(toolset, "write_file", path=str(tmp_path / "note.txt"), content="naïve\n")
         assert (await call(toolset, "read_text_file", path=str(tmp_path / "note.txt"))).text == "naïve\n"

@@ -5,7 +5,8 @@ import ssl
 import subprocess
 from contextlib import asynccontextmanager, suppress
 
-from tests.support.servers import HOST, require
+from tests.support.requirements import require
+from tests.support.servers import HOST
 
 SERVER_NAME = "temporal.test"
 API_KEY = "0a1c2e0i1o2s0t1a2c"
