@@ -21,21 +21,26 @@ def is_hub_name(name: str) -> bool:
     return match is not None and not match[1].endswith(".gguf")
 
 
-def fetch(name: str) -> Path:
-    """The cached file for a hub name. It is downloaded if missing, and only ever appears whole."""
-    from filelock import FileLock
+def cached_file(name: str) -> Path:
+    """Where the model with this hub name is kept, once it is downloaded."""
     from huggingface_hub import constants
 
-    stem = Path(constants.HF_ASSETS_CACHE, "plait", name.replace("/", "--"))
-    target, work = Path(f"{str(stem).removesuffix('.gguf')}.gguf"), Path(f"{stem}.download")
-    if target.exists():
-        return target
+    return Path(constants.HF_ASSETS_CACHE, "plait", f"{name.replace('/', '--').removesuffix('.gguf')}.gguf")
+
+
+def download(name: str) -> None:
+    """Download the model to `cached_file(name)`, which only ever appears whole."""
+    from filelock import FileLock
+
+    target = cached_file(name)
+    stem = target.with_name(name.replace("/", "--"))
+    work = Path(f"{stem}.download")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{stem}.lock"):
             if not target.exists():
                 print(f"Downloading {name} to {target.parent}. This happens once.", file=sys.stderr)
-                whole = _download(name, work)
+                whole = _fetch_gguf(name, work)
                 with whole.open("rb+") as file:
                     os.fsync(file.fileno())
                 whole.replace(target)
@@ -44,10 +49,9 @@ def fetch(name: str) -> Path:
         raise
     except Exception as error:
         raise Unusable(f"it could not be downloaded: {_reason(error)}") from None
-    return target
 
 
-def _download(name: str, work: Path) -> Path:
+def _fetch_gguf(name: str, work: Path) -> Path:
     from huggingface_hub import constants, get_session, hf_hub_download, list_repo_files
 
     def get(repository: str, file: str) -> Path:

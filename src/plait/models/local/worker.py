@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from plait.errors import describe
 from plait.models.failures import Unusable
-from plait.models.local.download import fetch
+from plait.models.local.download import cached_file, download
 from plait.models.local.template import own_template, with_tools
 
 REPORT = "plait-report "
@@ -28,7 +29,10 @@ def main() -> None:
 
 def _serve(settings: dict[str, Any]) -> None:
     try:
-        path = fetch(settings["source"]) if settings["from_hub"] else Path(settings["source"])
+        if "download" in settings:
+            download(settings["download"])
+            os._exit(0)
+        path = _hub_file(settings["source"]) if settings["from_hub"] else Path(settings["source"])
         template = with_tools(own_template(path))
         # From here on llama.cpp's log goes to the parent, which shows it only to explain a failure.
         os.dup2(1, 2)
@@ -38,6 +42,20 @@ def _serve(settings: dict[str, Any]) -> None:
     except Exception as error:
         _report(error=str(error) if isinstance(error, Unusable) else describe(error))
         os._exit(1)
+
+
+def _hub_file(name: str) -> Path:
+    """The model's file. A copy of this program downloads it, and takes its connections and memory with it."""
+    path = cached_file(name)
+    if not path.exists():
+        command = [sys.executable, *sys.orig_argv[1:]]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as downloader:
+            assert downloader.stdin is not None
+            downloader.stdin.write(json.dumps({"download": name}).encode() + b"\n")
+            # It shares this process's output, so the parent has its report of a failure first.
+            if status := downloader.wait():
+                raise Unusable(f"its download stopped with exit code {status}")
+    return path
 
 
 def _start(path: Path, template: str, settings: dict[str, Any]) -> Any:
