@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from plait.agents.json_replies import find_answer
 from plait.context.callables import resolve
 from plait.jsonable import as_text
 from plait.schemas import Mismatch, Schema
@@ -16,7 +17,6 @@ logger = logging.getLogger(__name__)
 Instruction = str | Callable[[Any], Any]
 
 _PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(\??)\}")
-_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
 
 
 async def render(instruction: Instruction, state: Mapping[str, Any], declared: Collection[str]) -> str:
@@ -44,18 +44,17 @@ async def render(instruction: Instruction, state: Mapping[str, Any], declared: C
 
 
 def ask_for(schema: Schema) -> str:
-    return f"Give your final answer as JSON alone, following this schema:\n{json.dumps(schema.json)}"
+    shown = json.dumps(schema.json, ensure_ascii=False)
+    return f"Give your final answer as JSON alone, following this schema:\n{shown}"
 
 
 def ask_to_repair(problem: Mismatch) -> str:
     return f"That answer doesn't follow the schema: {problem}\nReply with the corrected JSON alone."
 
 
-def parse(text: str, schema: Schema) -> Any:
-    """The JSON in a reply, also from within a code fence, as validated plain data. Raises `Mismatch`."""
-    fenced = _FENCED.search(text)
-    try:
-        value = json.loads(fenced[1] if fenced and not text.lstrip().startswith(("{", "[", '"')) else text)
-    except (ValueError, RecursionError) as error:
-        raise Mismatch(f"it is not valid JSON ({error})") from None
-    return schema.normalize(value)
+def parse(text: str, schema: Schema, *, truncated: bool = False) -> Any:
+    """Return the JSON in a reply as validated plain data. Raises `Mismatch`.
+
+    `truncated` says that the token limit ended the reply.
+    """
+    return find_answer(text, schema, truncated)
