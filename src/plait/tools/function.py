@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Annotated, Any
 
@@ -12,8 +12,9 @@ from plait.context import InvocationContext
 from plait.context.callables import annotations_of, is_async, names_class, resolve, underlying
 from plait.context.invocation import scope_of
 from plait.errors import InvalidArgument
-from plait.schemas import Mismatch, Schema
+from plait.schemas import Mismatch, Schema, support_typed_dicts
 from plait.tools.base import BaseTool
+from plait.tools.descriptions import annotation_texts, read_docstring
 from plait.tools.threads import in_thread
 
 _CONTEXT_NAMES = ("ctx", "tool_context")
@@ -35,8 +36,6 @@ class FunctionTool(BaseTool):
         description: str | None = None,
         require_approval: bool = False,
     ) -> None:
-        import docstring_parser
-
         if not callable(func):
             raise InvalidArgument(
                 f"A tool is a function, a BaseTool or a toolset, not {type(func).__name__}."
@@ -51,25 +50,29 @@ class FunctionTool(BaseTool):
             )
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise InvalidArgument(f"Tool {self.name!r} is a generator. Make it return its result.")
-        docstring = docstring_parser.parse((source.__doc__ and inspect.getdoc(source)) or "")
-        self.description = description or (docstring.description or "").strip()
         self.require_approval = require_approval
         self._context_names: list[str] = []
         self._names: dict[str, str] = {}
         self._positional: list[str] = []
         # Those with a default and no annotation. Nothing says that they take None, so null means the default.
         self._untyped: set[str] = set()
-        self._schema = self._read_signature({param.arg_name: param.description for param in docstring.params})
-        self.parameters = _without_titles(self._schema.json)
+        unbound, args, keywords = _split_partials(func)
+        signature = inspect.signature(partial(unbound, *args, **keywords))
+        hints = annotations_of(unbound)
+        self._schema = self._read_signature(signature, hints, keywords)
+        bound = {*keywords, *(inspect.signature(unbound).parameters.keys() - signature.parameters.keys())}
+        summary, documented = read_docstring(func, self._names.values(), {*bound, *self._context_names})
+        self.description = description or summary
+        self.parameters = _describe(self._schema.json, hints, documented)
         self.reads_session = bool(self._context_names)
 
-    def _read_signature(self, descriptions: dict[str, str | None]) -> Schema:
-        hints = annotations_of(self.func)
+    def _read_signature(
+        self, signature: inspect.Signature, hints: dict[str, Any], bound: Collection[str]
+    ) -> Schema:
         # What a partial has bound is the program's choice, not the model's.
-        bound = getattr(self.func, "keywords", {})
         fields: dict[str, Any] = {}
         config = ConfigDict(extra="forbid")
-        for name, parameter in inspect.signature(self.func).parameters.items():
+        for name, parameter in signature.parameters.items():
             annotation = hints.get(name, Any)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional.append(name)
@@ -85,9 +88,9 @@ class FunctionTool(BaseTool):
             self._names[field] = name
             if name not in hints and parameter.default is not parameter.empty:
                 self._untyped.add(name)
-            about = {"description": descriptions[name]} if descriptions.get(name) else {}
             default = ... if parameter.default is parameter.empty else parameter.default
-            fields[field] = (Annotated[annotation, Field(alias=name, **about)], default)  # type: ignore[call-overload]
+            fields[field] = (Annotated[annotation, Field(alias=name)], default)
+            support_typed_dicts(annotation)
         try:
             return Schema(create_model(self.name, __config__=config, **fields))
         except (PydanticUserError, InvalidArgument) as error:
@@ -116,10 +119,24 @@ class FunctionTool(BaseTool):
         return await resolve(await in_thread(partial(self.func, *positional, **keywords), scope_of(ctx)))
 
 
-def _without_titles(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic's titles repeat the names, and cost tokens in every request."""
-    properties = {
-        name: {key: value for key, value in about.items() if key != "title"}
-        for name, about in schema["properties"].items()
-    }
+def _split_partials(func: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """Return the function inside any partials, and all that they bind.
+
+    `inspect.signature` alone would follow `__wrapped__` past a partial, and show what it has bound.
+    """
+    outer = inspect.unwrap(func, stop=lambda each: isinstance(each, partial))
+    if not isinstance(outer, partial):
+        return func, (), {}
+    unbound, args, keywords = _split_partials(outer.func)
+    return unbound, args + outer.args, keywords | outer.keywords
+
+
+def _describe(schema: dict[str, Any], hints: dict[str, Any], documented: dict[str, str]) -> dict[str, Any]:
+    """Give each parameter all its descriptions. Leave out pydantic's titles, which only repeat the names."""
+    properties = {}
+    for name, about in schema["properties"].items():
+        properties[name] = {key: value for key, value in about.items() if key != "title"}
+        texts = [about.get("description"), *annotation_texts(hints.get(name)), documented.get(name)]
+        if description := "\n".join(dict.fromkeys(filter(None, texts))):
+            properties[name]["description"] = description
     return {key: value for key, value in schema.items() if key != "title"} | {"properties": properties}
