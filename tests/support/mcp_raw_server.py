@@ -1,7 +1,8 @@
 """A stdio server with no SDK, which starts at once and can misbehave: `mcp_raw_server.py LOG [QUIRK ...]`.
 
 It writes a line of JSON to LOG for each process, message and call. Like older servers, it ignores a
-method that it doesn't know. Its tools come in pages of four.
+method that it doesn't know. Its tools come in pages of four, unless $PAGES has the
+answers to its requests for a list, in order.
 """
 
 import json
@@ -12,6 +13,7 @@ import threading
 import time
 
 log_path, *quirks = sys.argv[1:]
+PAGES = json.loads(os.environ.get("PAGES", "[]"))
 NUMBERS = {"a": {"type": "number"}, "b": {"type": "number"}}
 SCHEMAS = {name: {} for name in ["crash", "env", "freeze", "grow", "pid", "reply", "sleep", "spawn"]}
 SCHEMAS["env"] = {"properties": {"a": {"$ref": "urn:elsewhere"}}}
@@ -41,6 +43,13 @@ def spawn():
         log(process=child)
 
 
+def work(token, seconds):
+    for step in range(int(seconds * 20)):
+        report = {"method": "notifications/progress", "params": {"progressToken": token, "progress": step}}
+        os.write(1, json.dumps({"jsonrpc": "2.0", **report}).encode() + b"\n")
+        time.sleep(0.05)
+
+
 def call(name, args):
     match name:
         case "reply":
@@ -68,6 +77,9 @@ def handle(request):
     elif method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "raw", "version": "1"}}
         send(request, result={"protocolVersion": "2024-11-05", **about})
+    elif method == "tools/list" and PAGES:
+        page = PAGES.pop(0)
+        send(request, **{"result": page} if page else {"error": {"code": -32602, "message": "Bad cursor"}})
     elif method == "tools/list":
         start = int(params.get("cursor", 0))
         tools = [{"name": name, "inputSchema": {"type": "object", **more}} for name, more in SCHEMAS.items()]
@@ -77,6 +89,8 @@ def handle(request):
         send(request, result={"tools": tools[start : start + 4], **more, **modern})
     elif method == "tools/call":
         log(call=params["name"])
+        if params["name"] == "work":
+            work(params["_meta"]["progressToken"], params["arguments"]["seconds"])
         send(request, result=call(params["name"], params.get("arguments", {})) | modern)
 
 
@@ -91,7 +105,7 @@ if "stillborn" in quirks:
 for line in sys.stdin:
     request = json.loads(line)
     log(method=request["method"])
-    if request.get("params", {}).get("name") == "sleep":
+    if request.get("params", {}).get("name") in ("sleep", "work"):
         threading.Thread(target=handle, args=(request,), daemon=True).start()
     elif "mute" not in quirks:
         handle(request)

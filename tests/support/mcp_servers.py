@@ -27,9 +27,14 @@ class RawServer:
     def args(self, *quirks):
         return ["-IS", str(HERE / "mcp_raw_server.py"), str(self.log), *quirks]
 
-    def toolset(self, *quirks, env=None, timeout=20, connect_timeout=20, **options):
+    def toolset(self, *quirks, env=None, timeout=20, connect_timeout=20, total_timeout=None, **options):
         server = McpStdioServerParameters(command=sys.executable, args=self.args(*quirks), env=env)
-        params = StdioConnectionParams(server_params=server, timeout=timeout, connect_timeout=connect_timeout)
+        params = StdioConnectionParams(
+            server_params=server,
+            timeout=timeout,
+            connect_timeout=connect_timeout,
+            total_timeout=total_timeout,
+        )
         self._toolsets.append(MCPToolset(params, **options))
         return self._toolsets[-1]
 

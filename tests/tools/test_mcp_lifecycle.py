@@ -90,9 +90,11 @@ async def test_crash_is_noticed_although_children_hold_the_pipes(server):
 async def test_timeout_of_a_slow_tool_keeps_the_server_and_is_not_retried(server):
     toolset = server.toolset(timeout=0.5)
     first = await pid(toolset)
+    listings = server.logged("method").count("tools/list")
     with pytest.raises(ToolError, match=r"timed out after 0\.5 s when asked to run tool 'sleep'"):
         await call(toolset, "sleep", seconds=60)
-    await asyncio.sleep(0.6)
+    # The check of the server's health, which it answers before the next call.
+    await until(lambda: server.logged("method").count("tools/list") > listings)
     assert await pid(toolset) == first
     assert server.logged("call").count("sleep") == 1
 

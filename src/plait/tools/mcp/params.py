@@ -1,4 +1,4 @@
-"""How to reach an MCP server, and how to speak of it without giving away its secrets."""
+"""How to reach an MCP server, and which of its settings are secrets."""
 
 import os
 import re
@@ -50,6 +50,10 @@ class McpStdioServerParameters(_Params):
 class ConnectionParams(_Params):
     timeout: Seconds = 60.0
     connect_timeout: Seconds | None = None
+    total_timeout: Seconds | None = None
+
+    def _total_seconds(self) -> float:
+        return self.total_timeout or max(self.timeout, 3600)
 
     def _connect_seconds(self) -> float:
         return self.connect_timeout or self.timeout
@@ -62,7 +66,10 @@ class ConnectionParams(_Params):
 
 
 class StdioConnectionParams(ConnectionParams):
-    """A server to start. `timeout` bounds each request, and `connect_timeout` the start: by default 30 s or more."""
+    """A server to start. `timeout` bounds each request, and `connect_timeout` the start: by default 30 s or more.
+
+    A tool's report of progress restarts `timeout`, up to `total_timeout`: by default an hour or more.
+    """
 
     server_params: McpStdioServerParameters
 
@@ -129,6 +136,7 @@ class StreamableHTTPConnectionParams(HttpConnectionParams):
 
     `timeout` bounds each request, and connecting unless `connect_timeout` does. `sse_read_timeout` bounds
     the silence on an event stream. With `terminate_on_close`, closing ends the session on the server.
+    A tool's report of progress restarts `timeout`, up to `total_timeout`: by default an hour or more.
     """
 
     terminate_on_close: bool = True
@@ -138,8 +146,8 @@ class SseConnectionParams(HttpConnectionParams):
     """A server on the older SSE transport. The fields mean what `StreamableHTTPConnectionParams`' do."""
 
 
-class Discreet:
-    """Words messages about a server without its secrets, which it or a library may have echoed."""
+class Redactor:
+    """Names a server in messages, and hides its secrets, which it or a library may have echoed."""
 
     def __init__(self, params: ConnectionParams) -> None:
         self.redact = Secrets(params._settings()).redact

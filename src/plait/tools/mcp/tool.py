@@ -1,4 +1,4 @@
-"""One tool of an MCP server: its schema, and its results as text and data."""
+"""One tool of an MCP server: its schemas, and calls of it."""
 
 import json
 import re
@@ -11,9 +11,10 @@ from plait.context import InvocationContext
 from plait.errors import InvalidArgument, ToolError
 from plait.schemas import Mismatch, Schema
 from plait.tools.base import BaseTool
+from plait.tools.mcp.content import as_text, for_model
 
 if TYPE_CHECKING:
-    from mcp.types import ContentBlock, Tool
+    from mcp.types import CallToolResult, Tool
 
     from plait.tools.mcp.toolset import MCPToolset
 
@@ -34,12 +35,14 @@ class MCPTool(BaseTool):
     def __init__(self, toolset: "MCPToolset", definition: "Tool") -> None:
         self.name = self._remote_name = definition.name
         self.description = definition.description or definition.title or ""
-        self.parameters = _portable(definition.input_schema)
-        self._output = Schema(_portable(definition.output_schema)) if definition.output_schema else None
+        self.parameters = _without_foreign_patterns(definition.input_schema)
+        self._output = (
+            Schema(_without_foreign_patterns(definition.output_schema)) if definition.output_schema else None
+        )
         self._toolset = toolset
 
     def check(self, args: dict[str, Any]) -> None:
-        with self._checking():
+        with self._lenient_validation():
             super().check(args)
 
     async def call(self, args: dict[str, Any]) -> MCPResult:
@@ -48,32 +51,33 @@ class MCPTool(BaseTool):
         return await self.send(args)
 
     async def run(self, args: dict[str, Any], ctx: InvocationContext) -> Any:
-        result = await self.send(args)
-        return result.text if result.structured is None else result.structured
+        result = await self._call_server(args)
+        return for_model(result.content, result.structured_content)
 
     async def send(self, args: dict[str, Any]) -> MCPResult:
         """Run the tool with arguments that have been checked."""
+        result = await self._call_server(args)
+        return MCPResult(_text_of(result), result.structured_content)
+
+    async def _call_server(self, args: dict[str, Any]) -> "CallToolResult":
         result = await self._toolset._call(self._remote_name, args)
-        text, structured = "\n".join(map(_as_text, result.content)), result.structured_content
-        if not text and structured is not None:
-            text = json.dumps(structured, ensure_ascii=False)
         if result.is_error:
-            raise self._error(f"failed: {text or 'it gave no reason.'}")
+            raise self._error(f"failed: {_text_of(result) or 'it gave no reason.'}")
         if self._output:
             try:
-                with self._checking():
-                    self._output.validate(structured)
+                with self._lenient_validation():
+                    self._output.validate(result.structured_content)
             except Mismatch as error:
                 raise self._error(f"ran, but its result doesn't fit its output schema: {error}") from None
-        return MCPResult(text, structured)
+        return result
 
     @contextmanager
-    def _checking(self) -> Iterator[None]:
+    def _lenient_validation(self) -> Iterator[None]:
         from referencing.exceptions import Unresolvable
 
         try:
             # A schema that is not valid, or refers to another document, is left for the server to apply.
-            with suppress(InvalidArgument, Unresolvable, re.error):
+            with suppress(InvalidArgument, Unresolvable, re.error, RecursionError):
                 yield
         except (ToolError, Mismatch):
             # The server may have changed the tool since it was listed.
@@ -81,18 +85,23 @@ class MCPTool(BaseTool):
             raise
 
     def _error(self, problem: str) -> ToolError:
-        words = self._toolset._words
-        return ToolError(f"Tool {self._remote_name!r} of {words.server} {words.redact(problem)}")
+        redactor = self._toolset._redactor
+        return ToolError(f"Tool {self._remote_name!r} of {redactor.server} {redactor.redact(problem)}")
 
 
-def _portable(schema: Any) -> Any:
+def _text_of(result: "CallToolResult") -> str:
+    text, structured = "\n".join(map(as_text, result.content)), result.structured_content
+    return text if text or structured is None else json.dumps(structured, ensure_ascii=False)
+
+
+def _without_foreign_patterns(schema: Any) -> Any:
     """A schema without the patterns that only JavaScript can read, so that the rest can be checked."""
     if isinstance(schema, list):
-        return [_portable(item) for item in schema]
+        return [_without_foreign_patterns(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     kept = {
-        key: value if key in ("const", "default", "enum", "examples") else _portable(value)
+        key: value if key in ("const", "default", "enum", "examples") else _without_foreign_patterns(value)
         for key, value in schema.items()
     }
     if isinstance(kept.get("pattern"), str):
@@ -101,13 +110,3 @@ def _portable(schema: Any) -> Any:
         except re.error:
             del kept["pattern"]
     return kept
-
-
-def _as_text(block: "ContentBlock") -> str:
-    if block.type == "text":
-        return block.text
-    if block.type == "resource_link":
-        return f"[link to {block.name}: {block.uri}]"
-    if block.type == "resource":
-        return getattr(block.resource, "text", f"[binary resource, not shown: {block.resource.uri}]")
-    return f"[{block.type}, not shown: {block.mime_type}]"

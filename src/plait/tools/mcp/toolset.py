@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-import re
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from plait.errors import InvalidArgument, ToolError
 from plait.tools.base import BaseTool, BaseToolset
+from plait.tools.mcp.listing import model_names
 from plait.tools.mcp.params import (
-    Discreet,
     HttpConnectionParams,
     McpStdioServerParameters,
+    Redactor,
     SseConnectionParams,
     StdioConnectionParams,
     StreamableHTTPConnectionParams,
@@ -55,7 +55,7 @@ class MCPToolset(BaseToolset):
                 f"SseConnectionParams, not {type(connection_params).__name__}."
             )
         self._params = connection_params
-        self._words = Discreet(connection_params)
+        self._redactor = Redactor(connection_params)
         self._filter = (
             tool_filter
             if tool_filter is None or callable(tool_filter)
@@ -71,10 +71,10 @@ class MCPToolset(BaseToolset):
         self._connections: set[Connection] = set()
         self._tools: dict[str, MCPTool] = {}
         self._listed_by: Connection | None = None
-        weakref.finalize(self, _abandon, self._connections)
+        weakref.finalize(self, _close_all_nowait, self._connections)
 
     async def get_tools(self) -> list[BaseTool]:
-        """The tools that the server offers now and the filter lets through."""
+        """The tools that the server offers now and the filter lets through, in the order first seen."""
         return list((await self._list()).values())
 
     async def get_tool(self, name: str) -> MCPTool:
@@ -105,30 +105,32 @@ class MCPToolset(BaseToolset):
                 return connection
             self._probe |= connection.refused_handshake
             if connection.ended or not connection.loop.is_running():
-                connection.abandon()
+                connection.close_nowait()
                 self._connections.discard(connection)
-        connection = Connection(self._params, self._words, probe=self._probe)
+        connection = Connection(self._params, self._redactor, probe=self._probe)
         self._connections.add(connection)
         return connection
 
-    async def _ask(self, request: Callable[["Connection"], Awaitable[T]]) -> T:
-        from plait.tools.mcp.connection import TryAgain
+    async def _with_reconnect(self, request: Callable[["Connection"], Awaitable[T]]) -> T:
+        from plait.tools.mcp.connection import RetryableError
 
         try:
             return await request(self._connection())
-        except TryAgain as error:
+        except RetryableError as error:
             logger.warning("Connecting again, since no tool has run: %s", error)
         return await request(self._connection())
 
     async def _call(self, name: str, args: dict[str, object]) -> "CallToolResult":
-        return await self._ask(lambda connection: connection.call_tool(name, args))
+        return await self._with_reconnect(lambda connection: connection.call_tool(name, args))
 
     async def _list(self) -> dict[str, MCPTool]:
         async def listing(connection: "Connection") -> "tuple[Connection, list[Tool]]":
             return connection, await connection.list_tools()
 
-        connection, definitions = await self._ask(listing)
-        tools = {definition.name: MCPTool(self, definition) for definition in definitions}
+        connection, definitions = await self._with_reconnect(listing)
+        listed = {definition.name: MCPTool(self, definition) for definition in definitions}
+        # Some servers list in a new order each time, which would defeat a provider's prompt cache.
+        tools = {name: listed[name] for name in self._tools if name in listed} | listed
         # A misspelt name would otherwise hide a tool, or let one run unapproved.
         for option, names in (("tool_filter", self._filter), ("require_approval", self._approval)):
             if isinstance(names, frozenset) and (missing := names - tools.keys()):
@@ -137,18 +139,21 @@ class MCPToolset(BaseToolset):
             tools = {name: tool for name, tool in tools.items() if self._filter(tool)}
         elif self._filter is not None:
             tools = {name: tool for name, tool in tools.items() if name in self._filter}
+        names_for_models = model_names(tools, self._prefix)
         for name, tool in tools.items():
             tool.require_approval = (
                 self._approval if isinstance(self._approval, bool) else name in self._approval
             )
-            # MCP allows dots and longer names, which the model providers refuse.
-            tool.name = re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + name)[:64]
+            tool.name = names_for_models[name]
+            if not name.isascii() or len(tool.name) != len(self._prefix + name):
+                # What the name lost may be all that tells the model what the tool is for.
+                tool.description = f"{name}: {tool.description}".removesuffix(": ")
         self._tools, self._listed_by = tools, connection
         return tools
 
     def _unknown(self, name: str, tools: Collection[str], clause: str) -> ToolError:
         listed = ", ".join(map(repr, tools)) or "none"
-        return ToolError(f"{self._words.server} has no tool {name!r}{clause}. Its tools are: {listed}.")
+        return ToolError(f"{self._redactor.server} has no tool {name!r}{clause}. Its tools are: {listed}.")
 
 
 def _names(option: str, names: object) -> frozenset[str]:
@@ -158,6 +163,6 @@ def _names(option: str, names: object) -> frozenset[str]:
     return frozenset(map(str, listed))
 
 
-def _abandon(connections: "set[Connection]") -> None:
+def _close_all_nowait(connections: "set[Connection]") -> None:
     for connection in list(connections):
-        connection.abandon()
+        connection.close_nowait()

@@ -1,4 +1,4 @@
-"""The SDK's transports, with what they leave out: why a server failed, and an end to its processes."""
+"""Wraps the SDK's transports, to report why a server failed and to end its processes."""
 
 import asyncio
 import logging
@@ -19,8 +19,8 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from plait.code_executors.supervisor import supervised
 from plait.tools.mcp.params import (
-    Discreet,
     HttpConnectionParams,
+    Redactor,
     StdioConnectionParams,
     StreamableHTTPConnectionParams,
 )
@@ -33,12 +33,12 @@ _MAX_EVENT_BYTES = 64 * 2**20
 _EXIT_WAIT_SECONDS = 4.0
 
 
-class StdioLink:
+class StdioTransport:
     """A server's process. A thread reads its stderr, which ends only when all its processes have."""
 
-    def __init__(self, params: StdioConnectionParams, words: Discreet) -> None:
+    def __init__(self, params: StdioConnectionParams, redactor: Redactor) -> None:
         self._params = params
-        self._words = words
+        self._redactor = redactor
         self._supervisor: int | None = None
         self._server: int | None = None
         self._stopped = False
@@ -64,11 +64,11 @@ class StdioLink:
         server = self._params.server_params
         (command, *args), env = supervised([server.command, *server.args], server.env or {}, report=True)
         launch = StdioServerParameters(command=command, args=args, env=env, cwd=server.cwd)
-        ours, theirs = os.pipe()
-        reader = threading.Thread(target=self._read, args=(ours,), name="plait-mcp-stderr", daemon=True)
+        read_end, write_end = os.pipe()
+        reader = threading.Thread(target=self._read, args=(read_end,), name="plait-mcp-stderr", daemon=True)
         reader.start()
         self._reader = reader
-        with os.fdopen(theirs, "w") as errlog:
+        with os.fdopen(write_end, "w") as errlog:
             async with stdio_client(launch, errlog) as streams:
                 errlog.close()
                 yield streams
@@ -81,9 +81,9 @@ class StdioLink:
                     if self._stopped:
                         self.stop()
                     continue
-                line = self._words.redact(line)
+                line = self._redactor.redact(line)
                 self._stderr = (self._stderr + line)[-_STDERR_KEPT:]
-                logger.info("%s: %s", self._words.server, line.rstrip())
+                logger.info("%s: %s", self._redactor.server, line.rstrip())
 
     def stop(self) -> None:
         """End the processes now. Works from any thread, and needs no event loop."""
@@ -94,23 +94,23 @@ class StdioLink:
                 os.kill(self._supervisor, signal.SIGTERM)
 
     async def finish(self) -> None:
-        """End the processes, and wait until they are gone and their last words are read."""
+        """End the processes, and wait until they are gone and their stderr is read."""
         self.stop()
         # Polled, as the loop's threads may be shut down already when a program ends.
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS
         while self._running and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
 
-    def evidence(self) -> str:
+    def diagnostics(self) -> str:
         return f" Its stderr ends with:\n{self._stderr.strip()}" if self._stderr.strip() else ""
 
 
-class HttpLink:
-    """A server at a URL. It notes the HTTP status of a refusal, which the SDK drops."""
+class HttpTransport:
+    """A server at a URL. It keeps the HTTP status of a refusal, which the SDK drops."""
 
-    def __init__(self, params: HttpConnectionParams, end: Callable[[], None]) -> None:
+    def __init__(self, params: HttpConnectionParams, disconnect: Callable[[], None]) -> None:
         self._params = params
-        self._end = end
+        self._disconnect = disconnect
         self._refusal: httpx2.Response | None = None
         self.broken = False
 
@@ -141,17 +141,17 @@ class HttpLink:
         return httpx2.AsyncClient(
             headers=self._params.headers,
             timeout=httpx2.Timeout(None, read=self._params.sse_read_timeout),
-            event_hooks={"response": [self._note]},
+            event_hooks={"response": [self._on_response]},
         )
 
-    async def _note(self, response: httpx2.Response) -> None:
+    async def _on_response(self, response: httpx2.Response) -> None:
         streamable = isinstance(self._params, StreamableHTTPConnectionParams)
         if streamable and response.request.method != "POST":
             return
         self._refusal = response if response.is_error else None
         if response.is_error and not streamable:
             # The SDK stops writing, but leaves the callers waiting.
-            self._end()
+            self._disconnect()
             await asyncio.sleep(0)
         elif response.status_code in (400, 404) and MCP_SESSION_ID in response.request.headers:
             # The protocol has 404 for a forgotten session, but the reference servers send 400.
@@ -163,7 +163,7 @@ class HttpLink:
     async def finish(self) -> None:
         """There is no process to wait for."""
 
-    def evidence(self) -> str:
+    def diagnostics(self) -> str:
         if self._refusal is None:
             return ""
         status = self._refusal.status_code
