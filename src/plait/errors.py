@@ -111,6 +111,12 @@ def suggest(name: object, choices: Iterable[object]) -> str:
     return f"Choose from: {', '.join(map(repr, names))}." if names else "There are none."
 
 
+def check_count(name: str, value: object, *, least: int = 1, optional: bool = False) -> None:
+    """Refuse an argument that is not a whole number of at least `least`."""
+    if not (optional and value is None) and (type(value) is not int or value < least):
+        raise InvalidArgument(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
 def describe(error: BaseException) -> str:
     """An error as one message. Plait's own speak for themselves; others need their type."""
     if isinstance(error, PlaitError):

@@ -5,7 +5,7 @@ There are none until the program sets OpenTelemetry's global tracer provider, or
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -80,24 +80,42 @@ class Span:
 _OFF = nullcontext(Span())
 
 
-def span(name: str, attributes: dict[str, Any], *, client: bool = False) -> AbstractContextManager[Span]:
-    """A span around a block. An `Exception` marks it as failed; a pause or a cancel doesn't."""
-    provider = _provider
+def span(
+    name: str,
+    attributes: dict[str, Any],
+    content: Mapping[str, Callable[[], Any]] | None = None,
+    *,
+    client: bool = False,
+) -> AbstractContextManager[Span]:
+    """A span around a block. An `Exception` marks it as failed; a pause or a cancel doesn't.
+
+    `content` has the attributes that are set only if content is captured.
+    """
+    provider = _current_provider()
+    return _recorded(provider, name, attributes, content or {}, client) if provider else _OFF
+
+
+def is_on() -> bool:
+    return _current_provider() is not None
+
+
+def _current_provider() -> "TracerProvider | None":
     # A program that has set the global provider has imported this module.
-    if (
-        provider is None
-        and (trace := sys.modules.get("opentelemetry.trace"))
-        and hasattr(trace, "set_tracer_provider")
-    ):
-        provider = trace.get_tracer_provider()
-        if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
-            provider = None
-    return _recorded(provider, name, attributes, client) if provider else _OFF
+    trace = sys.modules.get("opentelemetry.trace")
+    if _provider is not None or not hasattr(trace, "set_tracer_provider"):
+        return _provider
+    assert trace is not None
+    provider: TracerProvider = trace.get_tracer_provider()
+    return None if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider) else provider
 
 
 @contextmanager
 def _recorded(
-    provider: "TracerProvider", name: str, attributes: dict[str, Any], client: bool
+    provider: "TracerProvider",
+    name: str,
+    attributes: dict[str, Any],
+    content: Mapping[str, Callable[[], Any]],
+    client: bool,
 ) -> Iterator[Span]:
     from langgraph.errors import GraphBubbleUp
     from opentelemetry.trace import SpanKind
@@ -110,6 +128,8 @@ def _recorded(
     ) as started:
         recording = Span(started)
         recording.set(attributes)
+        for key, value in content.items():
+            recording.set_content(key, value)
         try:
             yield recording
         except GraphBubbleUp:

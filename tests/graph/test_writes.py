@@ -54,7 +54,7 @@ def look(state):
 UNTOUCHED = [{"tags": ["a"]}, [{"n": 1}], {"k": {"n": 1}}, "hi"]
 
 
-@pytest.mark.parametrize("where", ["node", "ctx", "session", "router", "instruction", "mapper", "retry"])
+@pytest.mark.parametrize("where", ["node", "session", "router", "instruction", "mapper", "retry"])
 async def test_change_in_place_reaches_neither_later_nodes_nor_the_store(where):
     tries = []
 
@@ -63,8 +63,8 @@ async def test_change_in_place_reaches_neither_later_nodes_nor_the_store(where):
             tries.append(vandalize(state))
             raise OSError
         assert look(state) == UNTOUCHED
-        if where in ("node", "ctx", "session"):
-            vandalize({"node": state, "ctx": ctx.state, "session": ctx.session.state}[where])
+        if where in ("node", "session"):
+            vandalize({"node": state, "session": ctx.session.state}[where])
 
     def meddler(place, result):
         return lambda state: (where == place and vandalize(state)) or result

@@ -9,9 +9,9 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 from plait.agents import LlmAgent
 from plait.errors import InvalidArgument, LeaseLost, RunFailed, SessionNotFound
 from plait.graph import State, StateGraph, append_list, interrupt
+from plait.graph.engine.checkpointer import Checkpointer
 from plait.runners import Runner, answer
 from plait.sessions import SqlSessionService
-from plait.sessions.checkpointer import Checkpointer
 from plait.storage.base import SessionKey
 from plait.testing import ScriptedModel
 from tests.support.graphs import IDS, App, agent_of, chain, link

@@ -182,7 +182,7 @@ def test_long_lists_and_dicts_survive_any_run_of_appends_cuts_and_restarts(steps
         app, items, total, cuts = App(chain(edit, schema=Growing)), [], 0, set()
         for kind, count, restart in steps:
             if restart:
-                app.service._leases.warm.take(("app", "u", "s"))
+                app.service._leases.recent.take(("app", "u", "s"))
             result = await app.run(f"{kind} {count}")
             if kind == "cut":
                 items = items[count // 2 : count]

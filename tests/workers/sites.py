@@ -61,7 +61,7 @@ class Site:
 
     async def workflow(self):
         temporal = await Client.connect(self.config.address)
-        return temporal.get_workflow_handle(self.fleet._link.workflow_id(KEY))
+        return temporal.get_workflow_handle(self.fleet._temporal.workflow_id(KEY))
 
 
 class Gate:

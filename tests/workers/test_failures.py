@@ -10,8 +10,8 @@ from temporalio.client import Client
 from plait.errors import ResumeError, SessionBusy, StorageError
 from plait.graph import interrupt
 from plait.workers import Fleet, TemporalConfig, Unavailable, workflow
-from plait.workers.activity import Visits
-from plait.workers.link import Link
+from plait.workers.activity import SessionActivity
+from plait.workers.temporal import TemporalClient
 from tests.support.graphs import IDS, chain
 from tests.support.servers import PASSWORD, Proxy, Temporal
 from tests.workers.sites import Gate, until
@@ -104,14 +104,14 @@ async def test_an_accepted_run_outlives_a_crash_of_temporal(site_at, sqlite_url)
 
 async def test_a_message_of_which_temporal_was_not_told_is_taken_back(site_of, monkeypatch):
     site = site_of(chain(echo))
-    wake = Link.wake
+    wake = TemporalClient.wake
     with Proxy(f"grpc://{site.config.address}") as proxy:
 
         async def wake_too_late(link, key):
             proxy.close()
             await wake(link, key)
 
-        monkeypatch.setattr(Link, "wake", wake_too_late)
+        monkeypatch.setattr(TemporalClient, "wake", wake_too_late)
         with pytest.raises(Unavailable):
             await Fleet(site.runner(), proxy.url.removeprefix("grpc://")).send("hi", **IDS)
     assert await site.records() == {}
@@ -120,14 +120,14 @@ async def test_a_message_of_which_temporal_was_not_told_is_taken_back(site_of, m
 @pytest.fixture
 def leaving(monkeypatch):
     """Holds up a visit that has had its last look at the database, and has yet to report to Temporal."""
-    gate, visit = Gate(), Visits._visit
+    gate, visit = Gate(), SessionActivity._do_next
 
     async def slow_to_report(*arguments):
         due_in = await visit(*arguments)
         await gate.wait()
         return due_in
 
-    monkeypatch.setattr(Visits, "_visit", slow_to_report)
+    monkeypatch.setattr(SessionActivity, "_do_next", slow_to_report)
     return gate
 
 
@@ -140,7 +140,7 @@ async def test_a_retry_that_comes_as_the_worker_leaves_runs_unwatched(site_of, l
     await site.work()
     await leaving.reached.wait()
     with monkeypatch.context() as patch:
-        patch.setattr(Link, "wake", away)
+        patch.setattr(TemporalClient, "wake", away)
         with pytest.raises(Unavailable):
             await site.send("second", idempotency_key="k")
     await site.send("second", idempotency_key="k")

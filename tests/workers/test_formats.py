@@ -33,7 +33,7 @@ async def test_recorded_histories_replay():
 
 async def test_a_session_keeps_its_workflow_id(site_of):
     site = site_of(chain(echo))
-    link = Fleet(site.runner(), replace(site.config, task_queue="plait"))._link
+    link = Fleet(site.runner(), replace(site.config, task_queue="plait"))._temporal
     assert link.workflow_id(KEY._replace(user_id="ü")) == "plait-XbAmmyE9xbP18Lw-etqufg"
 
 
@@ -45,7 +45,7 @@ async def post(site, **changes):
     return await (await Client.connect(site.config.address)).start_workflow(
         "PlaitSession",
         {"app_name": "app", "user_id": "u", "session_id": "s", "heartbeat_seconds": 3, "later": 1},
-        id=site.fleet._link.workflow_id(KEY),
+        id=site.fleet._temporal.workflow_id(KEY),
         task_queue=site.config.task_queue,
         start_signal="wake",
     )

@@ -9,10 +9,10 @@ from typing import Any
 from plait.agents import history
 from plait.context.invocation import InvocationContext, context_for, scope_of
 from plait.context.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
-from plait.context.scope import Reported, Scope
-from plait.context.traces import traces
+from plait.context.once import add_messages
 from plait.errors import GraphError, InvalidArgument, PlaitError, suggest
 from plait.events import USER, Event
+from plait.runtime.context import Reported, Scope, unfinished_messages
 from plait.tools import BaseToolset
 from plait.types import Content, Part, as_content
 
@@ -36,7 +36,7 @@ class AgentResult:
     @classmethod
     def of(cls, scope: Scope, **facts: Any) -> "AgentResult":
         """The result of an agent that wrote state through its scope."""
-        return cls(dict(scope.visible_state()), writes=list(scope.writes), **facts)
+        return cls(dict(scope.state.current()), writes=list(scope.state.writes()), **facts)
 
 
 def check_name(name: object, what: str) -> str:
@@ -98,28 +98,33 @@ class BaseAgent:
             result = await self._invoke(scope)
         except Exception:
             # The caller may catch this and go on.
-            _add_messages(caller, traces(scope.thread, scope.path))
+            add_messages(caller, unfinished_messages(scope.run, scope.values, scope.path))
             raise
         if result.command:
             raise GraphError(
                 f"Graph {self.name!r} sent a Command to its parent, but an agent runs it, not a graph."
             )
-        caller.writes += result.writes
-        _add_messages(caller, result.messages)
+        caller.state.extend(result.writes)
+        add_messages(caller, result.messages)
         if result.text is not None:
             content = as_content(result.text, "model")
             yield Reported(author=result.author or self.name, content=content, interrupted=result.truncated)
 
     def _scope_within(self, caller: Scope, **changes: Any) -> Scope:
         segment = f"@{caller.count(f'agent {self.name}')}:{self.name}"
-        branch = f"{caller.branch}.{self.name}" if caller.branch else self.name
-        own = {"author": self.name, "agent_id": caller.memory_prefix + self.name, "branch": branch}
-        caller.attempt.suspects = []
-        return caller.inner(segment, **own | changes)
+        outer = caller.actor
+        branch = f"{outer.branch}.{self.name}" if outer.branch else self.name
+        own: dict[str, Any] = {
+            "author": self.name,
+            "agent_id": outer.memory_prefix + self.name,
+            "branch": branch,
+        }
+        caller.attempt.keep_steps()
+        return caller.child(segment, **own | changes)
 
     async def _invoke(self, scope: Scope) -> AgentResult:
-        scope.state = with_own_input(scope.state)
-        known = len(scope.state.get(STATE_KEY_MESSAGES, ()))
+        take_own_input(scope)
+        known = len(scope.state.base[STATE_KEY_MESSAGES])
         last: Event | None = None
         work = self._run_async_impl if type(self).run_async is BaseAgent.run_async else self.run_async
         events = work(await context_for(scope))
@@ -135,11 +140,10 @@ class BaseAgent:
                     scope.publish(event)
                     if event.get_text() and not event.partial:
                         last = event
-        _, pieces = scope.attempt.streaming.get(scope.path, (scope, []))
-        if text := "".join(pieces):
+        if text := scope.streamed_text():
             scope.publish(last := Event(content=as_content(text, "model")))
-        written = [value for key, value in scope.writes if key == STATE_KEY_LAST_RESPONSE]
-        result = AgentResult.of(scope, messages=list(scope.state.get(STATE_KEY_MESSAGES, ())[known:]))
+        written = [value for key, value in scope.state.writes() if key == STATE_KEY_LAST_RESPONSE]
+        result = AgentResult.of(scope, messages=list(scope.state.base[STATE_KEY_MESSAGES][known:]))
         if last:
             result.text, result.author, result.truncated = (
                 last.get_text(),
@@ -150,7 +154,7 @@ class BaseAgent:
             result.text = str(written[-1])
         if result.text and not isinstance(last, Reported):
             result.messages.append(
-                Content(role="model", parts=[Part(text=result.text)], author=scope.speaker)
+                Content(role="model", parts=[Part(text=result.text)], author=scope.actor.speaker)
             )
         return result
 
@@ -172,16 +176,12 @@ class BaseAgent:
             yield from agent._toolsets()
 
 
-def _add_messages(scope: Scope, messages: list[Content]) -> None:
-    said = [*scope.state.get(STATE_KEY_MESSAGES, ()), *messages]
-    scope.replace_state({**scope.state, STATE_KEY_MESSAGES: said})
-
-
-def with_own_input(state: Any) -> dict[str, Any]:
-    """A child's state, whose history has its own input in place of this turn's."""
-    text = state.get(STATE_KEY_USER_INPUT)
-    messages = state.get(STATE_KEY_MESSAGES) or []
-    return {
-        **state,
-        STATE_KEY_MESSAGES: history.with_input(messages, text) if isinstance(text, str) else messages,
-    }
+def take_own_input(scope: Scope) -> None:
+    """Put a child's own input in place of this turn's, in the history that the child sees."""
+    text, messages = (
+        scope.state.base.get(STATE_KEY_USER_INPUT),
+        scope.state.base.get(STATE_KEY_MESSAGES) or [],
+    )
+    scope.state.rebase(
+        {STATE_KEY_MESSAGES: history.with_input(messages, text) if isinstance(text, str) else messages}
+    )

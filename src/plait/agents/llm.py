@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from plait.agents.base import AgentResult, BaseAgent
-from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop, Tools
+from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
+from plait.agents.toolbox import Tools
 from plait.context import InvocationContext
 from plait.context.keys import STATE_KEY_MESSAGES
-from plait.context.scope import Scope
 from plait.errors import GraphError, InvalidArgument, LimitExceeded
 from plait.events import Event, EventActions
 from plait.models import Model
+from plait.runtime.context import Scope
 from plait.tools import BaseTool, BaseToolset
 from plait.types import Content, GenerateContentConfig
 
@@ -42,6 +43,7 @@ class LlmAgent(BaseAgent):
         max_tool_iterations: int = DEFAULT_TOOL_ITERATIONS,
         history_limit: int | None = None,
         memory: bool = False,
+        tool_choice: str = "auto",
     ) -> None:
         super().__init__(name, description, sub_agents=sub_agents)
         self.disallow_transfer_to_parent = disallow_transfer_to_parent
@@ -56,6 +58,8 @@ class LlmAgent(BaseAgent):
                 output_schema=output_schema,
                 history_limit=history_limit,
                 memory=memory,
+                tool_choice=tool_choice,
+                other_tools=[_Transfer.name] if self.sub_agents else [],
             )
         except InvalidArgument as error:
             raise InvalidArgument(f"Agent {name!r}: {error}") from None
@@ -76,21 +80,21 @@ class LlmAgent(BaseAgent):
         messages: list[Content] = []
         while len(visited) <= MAX_TRANSFERS + 1:
             agent = chain[-1]
-            state = scope.visible_state()
+            state = scope.state.current()
             if messages:
                 state = {**state, STATE_KEY_MESSAGES: [*state.get(STATE_KEY_MESSAGES, ()), *messages]}
-            own = {"agent_id": scope.agent_id, "branch": scope.branch} if agent is self else {}
+            own = {"agent_id": scope.actor.agent_id, "branch": scope.actor.branch} if agent is self else {}
             inner = agent._scope_within(scope, state=state, **own)
             if not isinstance(agent, LlmAgent):
                 result = await agent._invoke(inner)
                 result.messages[:0] = messages
-                result.writes[:0] = scope.writes
+                result.writes[:0] = scope.state.writes()
                 return result
             parents = [] if agent.disallow_transfer_to_parent else chain[-2:-1]
             targets = {target.name: target for target in (*agent.sub_agents, *parents)}
             reply = await agent._loop.run(inner, _Transfer(targets) if targets else None)
             messages += reply.messages
-            scope.writes += inner.writes
+            scope.state.extend(inner.state.writes())
             if reply.answer:
                 return AgentResult.of(
                     scope,
@@ -101,14 +105,14 @@ class LlmAgent(BaseAgent):
                     messages=messages,
                 )
             assert reply.ended_by is not None
-            name = reply.ended_by.call.args["agent_name"]
+            name = reply.ended_by.args["agent_name"]
             if name not in targets:
                 raise GraphError(f"Agent {agent.name!r} transferred to {name!r}, which it no longer has.")
-            inner.emit(Event(actions=EventActions(transfer_to_agent=name)), once="transferred")
+            inner.emit(Event(actions=EventActions(transfer_to_agent=name)), "transferred")
             chain = chain[:-1] if targets[name] in parents else [*chain, targets[name]]
             visited.append(name)
         # So that a resume asks for the last decision again, and doesn't only replay the circle.
-        scope.attempt.suspects = reply.last_round
+        scope.attempt.discard_on_retry(reply.last_round)
         raise LimitExceeded(f"The agents transferred more than {MAX_TRANSFERS} times: {' > '.join(visited)}.")
 
     def _toolsets(self) -> Iterator[BaseToolset]:

@@ -1,8 +1,7 @@
 """The one loop of model calls and tool rounds, for LLM nodes and LLM agents alike."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,26 +9,25 @@ from pydantic import ValidationError
 
 from plait.agents import history, prompts
 from plait.agents.model_call import ModelReply, call_model
-from plait.agents.tool_round import ToolCall, run_round
+from plait.agents.tool_call import ToolCall, run_round
+from plait.agents.toolbox import Toolbox, Tools, as_tools, by_name
 from plait.context.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
-from plait.context.run import check_count
-from plait.context.scope import Scope
-from plait.errors import InvalidArgument, LimitExceeded, OutputError
+from plait.errors import InvalidArgument, LimitExceeded, OutputError, check_count, suggest
 from plait.jsonable import as_text
-from plait.models import LlmRequest, Model, ToolDeclaration
+from plait.models import LlmRequest, Model
+from plait.runtime.context import Scope
+from plait.runtime.failures import mark_private
 from plait.schemas import Mismatch, Schema
-from plait.tools import BaseTool, BaseToolset, FunctionTool
+from plait.tools import BaseTool, BaseToolset
 from plait.tools import memory as memory_tools
-from plait.types import Content, GenerateContentConfig, Part, as_content, explain
-
-ToolLike = BaseTool | BaseToolset | Callable[..., Any]
-Tools = Iterable[ToolLike] | Mapping[str, ToolLike] | None
+from plait.types import Content, FunctionCall, GenerateContentConfig, Part, as_content, explain
 
 DEFAULT_TOOL_ITERATIONS = 10
+_CHOICES = ("auto", "none", "required")
 
 
 @dataclass(slots=True)
-class Reply:
+class LoopResult:
     """What a loop ended with: an answer, or else the call of the tool that ends it."""
 
     # What joins the history.
@@ -37,12 +35,14 @@ class Reply:
     answer: ModelReply | None = None
     structured: Any = None
     last_tool_response: str | None = None
-    ended_by: ToolCall | None = None
+    ended_by: FunctionCall | None = None
     # The journal entries of the last round, if `ended_by` was its only call.
     last_round: list[tuple[str, str]] = field(default_factory=list)
 
 
 class ToolLoop:
+    """`other_tools` names the tools that `run` will be given, for `tool_choice` to be checked against."""
+
     def __init__(
         self,
         *,
@@ -55,6 +55,8 @@ class ToolLoop:
         output_schema: Any,
         history_limit: int | None,
         memory: bool,
+        tool_choice: str,
+        other_tools: Sequence[str] = (),
     ) -> None:
         if not isinstance(model, Model):
             raise InvalidArgument(
@@ -66,145 +68,143 @@ class ToolLoop:
         check_count("history_limit", history_limit, least=0, optional=True)
         self.model, self.instruction, self.memory = model, instruction, memory
         self.tool_parallel, self.max_tool_iterations = tool_parallel, max_tool_iterations
-        self.history_limit = history_limit
+        self.history_limit, self.tool_choice = history_limit, tool_choice
         try:
             self.config = GenerateContentConfig.model_validate(config or {})
         except ValidationError as error:
             raise InvalidArgument(f"the generation settings are wrong: {explain(error)}") from None
         schema = self.config.response_schema if output_schema is None else output_schema
         self.schema = None if schema is None else Schema(schema).checked()
-        given = _as_tools(tools)
+        given = as_tools(tools)
         self.toolsets = [item for item in given if isinstance(item, BaseToolset)]
         own = [item for item in given if isinstance(item, BaseTool)]
-        self.tools = _by_name([*own, *(memory_tools.memory_tools() if memory else ())])
+        self.tools = by_name([*own, *(memory_tools.memory_tools() if memory else ())])
+        if not (self.toolsets and isinstance(tool_choice, str)):
+            _check_choice(tool_choice, [*self.tools, *other_tools])
 
-    async def run(self, scope: Scope, ending: BaseTool | None = None) -> Reply:
+    async def run(self, scope: Scope, ending: BaseTool | None = None) -> LoopResult:
         """Talk with the model until it answers, or until it calls the tool `ending`."""
-        offered = [tool for toolset in self.toolsets for tool in await toolset.get_tools()]
-        tools = _by_name([*self.tools.values(), *offered, *([ending] if ending else [])])
-        scope.private = any(tool.private for tool in tools.values())
+        toolbox = Toolbox([*self.tools.values(), *filter(None, [ending])], self.toolsets)
+        await toolbox.list_toolsets(scope)
+        _check_choice(self.tool_choice, [tool.name for tool in toolbox.declarations])
         try:
-            return await self._talk(scope, tools, ending)
-        finally:
-            scope.private = False
+            return await self._talk(scope.with_privacy(toolbox.has_private), toolbox, ending)
+        except Exception as error:
+            if toolbox.has_private and not isinstance(error, LimitExceeded):
+                mark_private(error, scope.actor.agent_id)
+            raise
 
-    async def _talk(self, scope: Scope, tools: Mapping[str, BaseTool], ending: BaseTool | None) -> Reply:
-        request = await self._first_request(scope, tools)
-        reply = Reply()
+    async def _talk(self, scope: Scope, toolbox: Toolbox, ending: BaseTool | None) -> LoopResult:
+        request = await self._first_request(scope, toolbox)
+        result = LoopResult()
         for number in itertools.count():
-            scope.attempt.suspects = [(scope.path, f"model {number}")]
-            said = await call_model(self.model, request, scope, f"model {number}")
-            calls = said.content.get_function_calls()
-            if not calls:
-                return await self._conclude(reply, said, request, scope)
+            reply = await call_model(self.model, request, scope, f"model {number}")
+            asked = reply.content.get_function_calls()
+            if not asked:
+                return await self._conclude(result, reply, request, scope)
             if number == self.max_tool_iterations:
                 raise LimitExceeded(
-                    f"The model still asked for tools ({', '.join(call.name for call in calls)}) "
+                    f"The model still asked for tools ({', '.join(call.name for call in asked)}) "
                     f"after max_tool_iterations={number} rounds."
                 )
-            scope.attempt.suspects = []
-            done = await run_round(calls, tools, scope, number, self.tool_parallel)
-            results = Content(role="user", parts=[call.part for call in done])
-            request = replace(request, contents=[*request.contents, said.content, results])
-            shared = [call for call in done if not (call.tool and call.tool.private)]
-            reply.messages += _round_for_history(said.content, shared, scope.speaker)
+            # Some servers ignore "none", and a tool must not run for that.
+            allowed = Toolbox(()) if self.tool_choice == "none" else toolbox
+            calls = await run_round(asked, allowed, scope, number, self.tool_parallel)
+            results = Content(role="user", parts=[call.part for call in calls])
+            request = replace(request, contents=[*request.contents, reply.content, results])
+            if self.tool_choice != "none":
+                # A choice that forced every reply to be a call would never let the model answer.
+                request = replace(request, tool_choice="auto")
+            shared = [call for call in calls if not call.is_private]
+            result.messages += _round_for_history(reply.content, shared, scope)
             for call in shared:
-                if call.tool is None or call.tool is not ending:
-                    reply.last_tool_response = as_text(call.response)
+                if ending is None or call.request.name != ending.name:
+                    result.last_tool_response = as_text(call.response)
                 elif not call.failed:
-                    reply.ended_by = reply.ended_by or call
-            if reply.ended_by:
-                reply.last_round = [(scope.path, f"model {number}"), done[0].entry] if len(done) == 1 else []
+                    result.ended_by = result.ended_by or call.request
+            if result.ended_by:
+                if len(calls) == 1:
+                    result.last_round = [(scope.path, f"model {number}"), (calls[0].path, calls[0].key)]
                 break
-        return reply
+        return result
 
-    async def _first_request(self, scope: Scope, tools: Mapping[str, BaseTool]) -> LlmRequest:
-        state = scope.visible_state()
+    async def _first_request(self, scope: Scope, toolbox: Toolbox) -> LlmRequest:
+        state = scope.state.current()
         instruction = await prompts.render(
-            self.instruction, scope.snapshot(state), scope.attempt.schema.hints
+            self.instruction, scope.state.snapshot(state), scope.state.schema.hints
         )
         if self.schema:
             instruction = f"{instruction}\n\n{prompts.ask_for(self.schema)}".lstrip()
         given = state.get(STATE_KEY_USER_INPUT)
         user_input = given if isinstance(given, str | None) else as_text(given)
         messages: Sequence[Content] = state.get(STATE_KEY_MESSAGES) or ()
-        recalled = await _recall(scope, user_input or instruction) if self.memory else ""
+        recalled = await memory_tools.recalled_text(scope, user_input or instruction) if self.memory else ""
         return LlmRequest(
-            contents=history.view(messages, scope.speaker, user_input, self.history_limit, recalled),
+            contents=history.view(messages, scope.actor.speaker, user_input, self.history_limit, recalled),
             instruction=instruction,
-            tools=[ToolDeclaration(tool.name, tool.description, tool.parameters) for tool in tools.values()],
+            tools=toolbox.declarations,
+            tool_choice=self.tool_choice,
             output_schema=self.schema.json if self.schema else None,
             config=self.config,
         )
 
-    async def _conclude(self, reply: Reply, said: ModelReply, request: LlmRequest, scope: Scope) -> Reply:
+    async def _conclude(
+        self, result: LoopResult, reply: ModelReply, request: LlmRequest, scope: Scope
+    ) -> LoopResult:
         if self.schema:
             try:
-                reply.structured = prompts.parse(said.content.get_text(), self.schema)
+                result.structured = _parse(reply, self.schema)
             except Mismatch as problem:
-                contents = [*request.contents, said.content, as_content(prompts.ask_to_repair(problem))]
-                scope.attempt.suspects.append((scope.path, "repair"))
-                said = await call_model(
-                    self.model, replace(request, contents=contents, tools=()), scope, "repair"
-                )
+                contents = [*request.contents, reply.content, as_content(prompts.ask_to_repair(problem))]
+                again = replace(request, contents=contents, tools=(), tool_choice="auto")
+                reply = await call_model(self.model, again, scope, "repair")
                 try:
-                    reply.structured = prompts.parse(said.content.get_text(), self.schema)
-                except Mismatch as again:
-                    cut = " The token limit cut it short: raise max_output_tokens." if said.truncated else ""
+                    result.structured = _parse(reply, self.schema)
+                except Mismatch as still:
+                    cut = " The token limit cut it short: raise max_output_tokens." if reply.truncated else ""
                     raise OutputError(
-                        f"The model's output failed its schema, also after one request to repair it: {again}.{cut}"
+                        f"The model's output failed its schema, also after one request to repair it: {still}.{cut}"
                     ) from None
-        reply.answer = said
-        reply.messages.append(Content(role="model", parts=_public(said.content.parts), author=scope.speaker))
-        return reply
+        result.answer = reply
+        if reply.content.get_text().strip():
+            parts = _without_thoughts(reply.content.parts)
+            result.messages.append(Content(role="model", parts=parts, author=scope.actor.speaker))
+        return result
 
 
-async def _recall(scope: Scope, query: str) -> str:
-    found = scope.recall("recalled")
-    if found is None:
-        found = memory_tools.notes(await scope.memory().search(query, top_k=memory_tools.RECALL_COUNT))
-        scope.remember("recalled", found, "What was recalled")
-    return memory_tools.as_data(found) if found else ""
+def _parse(reply: ModelReply, schema: Schema) -> Any:
+    return prompts.parse(reply.content.get_text(), schema, truncated=reply.truncated)
 
 
-def _round_for_history(said: Content, shared: Sequence[ToolCall], speaker: str) -> list[Content]:
+def _check_choice(choice: object, tools: Sequence[str]) -> None:
+    if choice not in (*_CHOICES, *tools):
+        raise InvalidArgument(
+            f"tool_choice {choice!r:.60} is not a mode or one of the tools. {suggest(choice, [*_CHOICES, *tools])}"
+        )
+    if choice == "required" and not tools:
+        raise InvalidArgument("tool_choice is 'required', but there is no tool to call.")
+
+
+def _round_for_history(reply: Content, shared: Sequence[ToolCall], scope: Scope) -> list[Content]:
+    """The shared calls and their results. A remark beside them stays out if it may be about private memory."""
     if not shared:
         return []
-    ids = {call.call.id for call in shared}
-    parts = [part for part in said.parts if not part.function_call or part.function_call.id in ids]
+    ids, actor = {call.request.id for call in shared}, scope.actor
+    parts = [
+        part
+        for part in reply.parts
+        if (part.function_call.id in ids if part.function_call else not actor.private)
+    ]
     return [
-        Content(role="model", parts=_public(parts), author=speaker),
-        Content(role="user", parts=[call.part for call in shared], author=speaker),
+        Content(role="model", parts=_without_thoughts(parts), author=actor.speaker),
+        Content(role="user", parts=[call.part for call in shared], author=actor.speaker),
     ]
 
 
-def _public(parts: Iterable[Part]) -> list[Part]:
+def _without_thoughts(parts: Iterable[Part]) -> list[Part]:
     """Thoughts stay in the events. They may quote private memory, and matter only within their round."""
     return [
         part.model_copy(update={"thought_signature": None}) if part.thought_signature else part
         for part in parts
         if not part.thought
     ]
-
-
-def _as_tools(tools: Tools) -> list[BaseTool | BaseToolset]:
-    if isinstance(tools, BaseTool | BaseToolset | str) or callable(tools):
-        raise InvalidArgument("tools must be a list of tools, or a dict of them by name.")
-    named = tools.items() if isinstance(tools, Mapping) else [(None, tool) for tool in tools or ()]
-    result: list[BaseTool | BaseToolset] = []
-    for name, tool in named:
-        if not isinstance(tool, BaseTool | BaseToolset):
-            tool = FunctionTool(tool, name=name)
-        elif isinstance(tool, BaseTool) and name not in (None, tool.name):
-            tool = copy(tool)
-            tool.name = str(name)
-        result.append(tool)
-    return result
-
-
-def _by_name(tools: Iterable[BaseTool]) -> dict[str, BaseTool]:
-    named: dict[str, BaseTool] = {}
-    for tool in tools:
-        if named.setdefault(tool.name, tool) is not tool:
-            raise InvalidArgument(f"Two tools are named {tool.name!r}. Rename one, or filter it out.")
-    return named

@@ -1,16 +1,19 @@
-"""One call to a model: streamed, counted, reported, and not repeated once it has a reply."""
+"""One call to a model as a step: streamed, counted, reported, and not repeated once it has a reply."""
 
 import logging
 import time
 from contextlib import AbstractContextManager, aclosing
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from plait import telemetry
-from plait.context.scope import Scope
-from plait.errors import ModelError, describe
+from plait.errors import LimitExceeded, ModelError, StateError, describe
 from plait.events import Event, ExecutionPhase, ModelExecutionMetadata, new_id
 from plait.models import LlmRequest, LlmResponse, Model
+from plait.runtime.context import Scope
+from plait.runtime.step import Step
+from plait.sessions.codec import MAX_BYTES
 from plait.types import Content, Part
 
 logger = logging.getLogger(__name__)
@@ -25,75 +28,128 @@ class ModelReply:
 
 async def call_model(model: Model, request: LlmRequest, scope: Scope, key: str) -> ModelReply:
     """The model's reply, or the one that it gave to the call `key` when this scope last ran."""
-    if stored := scope.recall(key):
-        return ModelReply(**stored)
-    scope.run.spend_model_call()
-    started = time.perf_counter()
+    return ModelReply(**await _ModelCall(scope, key, model, request).run())
 
-    def report(phase: ExecutionPhase, name: str = model.model_name, **facts: Any) -> Event:
-        duration = None if phase is ExecutionPhase.START else time.perf_counter() - started
-        node_id, path = scope.attempt.node_id, f"{scope.path}/{key}"
-        return Event(
-            execution=ModelExecutionMetadata(
-                phase=phase, node_id=node_id, path=path, model_name=name, duration=duration, **facts
+
+class _ModelCall(Step[dict[str, Any]]):
+    what = "The model's reply"
+
+    def __init__(self, scope: Scope, key: str, model: Model, request: LlmRequest) -> None:
+        super().__init__(scope, key)
+        self._model, self._request = model, request
+
+    async def perform(self) -> dict[str, Any]:
+        run, request = self.scope.run, self._request
+        try:
+            reservation = await run.budget.reserve(
+                lambda: _rough_size(request), request.config.max_output_tokens
             )
+        except LimitExceeded as error:
+            raise run.halt(self.path, error) from None
+        usage, self._started = None, time.perf_counter()
+        try:
+            start = self._event(
+                ExecutionPhase.START,
+                instruction=request.instruction,
+                last_message=request.contents[-1],
+                message_count=len(request.contents),
+            )
+            self.scope.emit(start, f"{self.key} started")
+            with self._span() as span:
+                self._response: LlmResponse = await self.call(request)
+                usage = self._response.usage
+                _describe(span, self._model, self._response)
+                return _checked(self._model, self._response, request)
+        except Exception as error:
+            self.scope.emit(self._event(ExecutionPhase.ERROR, error=describe(error)))
+            raise
+        finally:
+            run.budget.settle(reservation, usage)
+
+    async def act(self, *args: Any) -> LlmResponse:
+        scope, name, whole, room = self.scope, self._model.model_name, None, MAX_BYTES
+        scope.begin_reply()
+        async with aclosing(self._model.generate(*args)) as responses:
+            async for response in responses:
+                if not response.partial:
+                    whole = response
+                    continue
+                for part in response.content.parts:
+                    room -= len(part.text or " ")
+                if room < 0:
+                    raise ModelError(f"Model {name!r} was stopped: its reply passed {MAX_BYTES >> 20} MiB.")
+                scope.emit(Event(content=response.content, partial=True))
+        if whole is None:
+            raise ModelError(f"Model {name!r} ended without a whole reply.", retryable=True)
+        return whole
+
+    def on_unstorable(self, error: StateError) -> dict[str, Any]:
+        self.scope.emit(self._event(ExecutionPhase.ERROR, error=describe(error)))
+        raise error
+
+    def on_stored(self, result: dict[str, Any]) -> None:
+        scope, response = self.scope, self._response
+        scope.emit(Event(content=result["content"], interrupted=result["truncated"]))
+        facts = {"finish_reason": response.finish_reason, "usage": response.usage}
+        scope.emit(self._event(ExecutionPhase.COMPLETE, response.model_name, **facts))
+        if result["truncated"]:
+            logger.warning(
+                "The token limit cut the reply of %r short. Raise max_output_tokens.", scope.actor.author
+            )
+
+    def _event(self, phase: ExecutionPhase, model_name: str | None = None, **facts: Any) -> Event:
+        metadata = ModelExecutionMetadata(
+            phase=phase,
+            node_id=self.scope.attempt.node_id,
+            path=self.path,
+            model_name=model_name or self._model.model_name,
+            duration=None if phase is ExecutionPhase.START else time.perf_counter() - self._started,
+            **facts,
         )
+        return Event(execution=metadata)
 
-    start = report(
-        ExecutionPhase.START,
-        instruction=request.instruction,
-        last_message=request.contents[-1],
-        message_count=len(request.contents),
-    )
-    scope.emit(start, once=f"{key} started")
-    try:
-        with _span(model, request, scope) as span:
-            span.set_content(
-                "gen_ai.system_instructions", lambda: [{"type": "text", "content": request.instruction}]
-            )
-            span.set_content("gen_ai.input.messages", lambda: telemetry.as_messages(request.contents))
-            response = await _stream(model, request, scope)
-            scope.run.spend_tokens(response.usage)
-            _describe(span, model, response)
-            reply = _check(model, response, request)
-        stored = {"content": reply.content, "id": reply.id, "truncated": reply.truncated}
-        scope.remember(key, stored, "The model's reply")
-    except Exception as error:
-        scope.emit(report(ExecutionPhase.ERROR, error=describe(error)))
-        raise
-    scope.emit(Event(content=reply.content, interrupted=reply.truncated))
-    name = response.model_name or model.model_name
-    scope.emit(
-        report(ExecutionPhase.COMPLETE, name, finish_reason=response.finish_reason, usage=response.usage)
-    )
-    if reply.truncated:
-        logger.warning("The token limit cut the reply of %r short. Raise max_output_tokens.", scope.author)
-    return reply
-
-
-def _span(model: Model, request: LlmRequest, scope: Scope) -> AbstractContextManager[telemetry.Span]:
-    about = {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": model.provider,
-        "gen_ai.conversation.id": scope.run.key.session_id,
-        "gen_ai.request.model": model.model_name,
-        "gen_ai.request.temperature": request.config.temperature,
-        "gen_ai.request.top_p": request.config.top_p,
-        "gen_ai.request.max_tokens": request.config.max_output_tokens,
-        "gen_ai.output.type": "json" if request.output_schema else None,
-    }
-    return telemetry.span(f"chat {model.model_name}", about, client=True)
+    def _span(self) -> AbstractContextManager[telemetry.Span]:
+        model, request, config = self._model, self._request, self._request.config
+        about = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": model.provider,
+            "gen_ai.conversation.id": self.scope.run.key.session_id,
+            "gen_ai.request.model": model.model_name,
+            "gen_ai.request.temperature": config.temperature,
+            "gen_ai.request.top_p": config.top_p,
+            "gen_ai.request.top_k": config.top_k,
+            "gen_ai.request.max_tokens": config.max_output_tokens,
+            "gen_ai.request.stop_sequences": config.stop_sequences,
+            "gen_ai.request.presence_penalty": config.presence_penalty,
+            "gen_ai.request.frequency_penalty": config.frequency_penalty,
+            "gen_ai.request.seed": config.seed,
+            "gen_ai.output.type": "json" if request.output_schema else None,
+        }
+        content = {
+            "gen_ai.system_instructions": lambda: [{"type": "text", "content": request.instruction}],
+            "gen_ai.input.messages": lambda: telemetry.as_messages(request.contents),
+        }
+        return telemetry.span(
+            f"chat {model.model_name}", about | _server(model.server_url), content, client=True
+        )
 
 
 def _describe(span: telemetry.Span, model: Model, response: LlmResponse) -> None:
+    if not span.is_on:
+        return
     usage, reason = response.usage, response.finish_reason
     span.set(
         {
+            "gen_ai.provider.name": response.provider,
             "gen_ai.response.id": response.id,
-            "gen_ai.response.model": response.model_name or model.model_name,
+            "gen_ai.response.model": response.served_model or response.model_name or model.model_name,
             "gen_ai.response.finish_reasons": [reason],
             "gen_ai.usage.input_tokens": usage and usage.prompt_token_count,
             "gen_ai.usage.output_tokens": usage and usage.candidates_token_count,
+            "gen_ai.usage.cache_read.input_tokens": usage and usage.cached_content_token_count,
+            "gen_ai.usage.cache_creation.input_tokens": usage and usage.cache_write_token_count,
+            "gen_ai.usage.reasoning.output_tokens": usage and usage.thoughts_token_count,
+            **_server(response.server_url),
         }
     )
     span.set_content(
@@ -101,32 +157,37 @@ def _describe(span: telemetry.Span, model: Model, response: LlmResponse) -> None
     )
 
 
-async def _stream(model: Model, request: LlmRequest, scope: Scope) -> LlmResponse:
-    whole = None
-    scope.streams_reply = True
-    async with aclosing(model.generate(request)) as responses:
-        async for response in responses:
-            if response.partial:
-                scope.emit(Event(content=response.content, partial=True))
-            else:
-                whole = response
-    if whole is None:
-        raise ModelError(f"Model {model.model_name!r} ended without a whole reply.", retryable=True)
-    return whole
+def _server(address: str | None) -> dict[str, Any]:
+    if not address:
+        return {}
+    url = urlsplit(address)
+    return {"server.address": url.hostname, "server.port": url.port or (443 if url.scheme == "https" else 80)}
 
 
-def _check(model: Model, response: LlmResponse, request: LlmRequest) -> ModelReply:
-    truncated = response.finish_reason == "max_tokens"
-    content = response.content
-    if calls := content.get_function_calls():
+def _rough_size(request: LlmRequest) -> int:
+    """A request's tokens, for a reservation. Three bytes to a token is about right for any script."""
+    parts = (part for message in request.contents for part in message.parts)
+    texts = (part.text or str(part.function_call or part.function_response or "") for part in parts)
+    return (
+        sum(len(text.encode(errors="replace")) for text in (request.instruction, str(request.tools), *texts))
+        // 3
+    )
+
+
+def _checked(model: Model, response: LlmResponse, request: LlmRequest) -> dict[str, Any]:
+    """The fields of a `ModelReply`. Silence is an answer only after tools, which may have done the whole job."""
+    truncated, content = response.finish_reason == "max_tokens", response.content
+    if content.get_function_calls():
         content = _with_unique_ids(content, request)
-    if not calls and not content.get_text().strip():
+    elif not content.get_text().strip():
         if truncated:
             raise ModelError(
                 f"Model {model.model_name!r} reached its token limit before it replied. Raise max_output_tokens."
             )
-        raise ModelError(f"Model {model.model_name!r} gave an empty reply.", retryable=True)
-    return ModelReply(Content(role="model", parts=content.parts), response.id or new_id(), truncated)
+        if not request.contents[-1].get_function_responses():
+            raise ModelError(f"Model {model.model_name!r} gave an empty reply.", retryable=True)
+    content = Content(role="model", parts=content.parts)
+    return {"content": content, "id": response.id or new_id(), "truncated": truncated}
 
 
 def _with_unique_ids(content: Content, request: LlmRequest) -> Content:

@@ -14,7 +14,7 @@ from plait.cli.invocation import Invocation
 from plait.cli.output import has_terminal, note
 from plait.cli.stores import Key, LazyMemory
 from plait.cli.views import JsonView, TextView
-from plait.errors import InvalidArgument, PlaitError, ResumeError, RunFailed, SessionBusy
+from plait.errors import InvalidArgument, ResumeError, RunFailed, SessionBusy
 from plait.events import Event
 from plait.runners import Runner, answer
 from plait.sessions import Session, session_service
@@ -112,12 +112,6 @@ class Conversation:
 
         try:
             self._loop.run(consume())
-        except SystemExit as error:
-            # Its status, even 0, would become this program's.
-            where = f" ({found})" if (found := failures.place(error)) else ""
-            raise PlaitError(
-                f"The agent called sys.exit({error.code!r}){where}, which stopped its run. Raise an error instead."
-            ) from error
         finally:
             self._view.run_ended()
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from plait.context.callables import resolve
 from plait.context.keys import STATE_KEY_USER_INPUT
-from plait.context.scope import Scope
-from plait.errors import InvalidArgument, StateError
+from plait.context.memory import memory_of
+from plait.context.once import once
+from plait.errors import InvalidArgument
 from plait.events import Event
+from plait.runtime.context import Scope
 from plait.sessions import Session
 from plait.sessions.session import summary
-from plait.sessions.snapshot import Snapshot
 from plait.types import as_content
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class InvocationContext:
     @property
     def branch(self) -> str | None:
         """The agents that this code is nested in, joined by dots."""
-        return self._scope.branch
+        return self._scope.actor.branch
 
     @property
     def user_input(self) -> str:
@@ -56,73 +56,58 @@ class InvocationContext:
 
     @property
     def state(self) -> MutableMapping[str, Any]:
-        """The state that this code sees. Assigning to a key adds to the node's update."""
+        """The state that this code sees. Assigning to a key, or editing its value, adds to the node's update."""
         return _State(self._scope)
 
     @property
     def session(self) -> Session:
         """The session with its state as of the last step, and its events so far but others' private ones."""
-        run, reader = self._scope.run, self._scope.agent_id
+        scope, writer = self._scope, self._scope.run.writer
         events = [
             seen
-            for event in run.ledger.events()
-            if (seen := event if event.private_to in (None, reader) else _public_part(event))
+            for event in writer.events()
+            if (seen := event if event.private_to in (None, scope.actor.agent_id) else _public_part(event))
         ]
-        state = Snapshot(run.thread.state, run.thread.values.growing)
-        session = summary(run.ledger.row, run.head)
+        session = summary(writer.row, writer.head)
         return replace(
-            session, status="running", state=state, events=events, event_count=run.ledger.event_count
+            session, status="running", state=scope.run.state(), events=events, event_count=writer.event_count
         )
 
     @property
     def idempotency_key(self) -> str:
-        """The same each time that this node or tool call runs in this turn, and unlike any other's."""
-        return self._scope.idempotency_key
+        """The same each time that this node, tool call or `once` action runs in this turn, and unlike any other's.
+
+        The first `once` action of a node or a tool call has that one's key.
+        """
+        return scope_of(self).idempotency_key
 
     @property
     def memory(self) -> "AgentMemory":
         """The memory of this agent and this run's user."""
-        return self._scope.memory()
+        return memory_of(self._scope)
 
     async def once(self, name: str, action: Callable[[], Any]) -> Any:
         """Call `action` and store its result, which is returned instead whenever this code runs again.
 
         A `name` that is used repeatedly, as in a loop, stands for a new call each time.
         """
-        scope = self._scope
-        key = f"once {name} {scope.count(f'once {name}')}"
-
-        async def act() -> None:
-            result = await resolve(action())
-            try:
-                scope.remember(key, {"result": result}, f"The result of {name!r}")
-            except StateError as error:
-                scope.remember(
-                    key, {"error": f"{error} The action has run, and is not repeated."}, "The error"
-                )
-            await scope.run.ledger.commit()
-
-        scope.attempt.suspects = []
-        if scope.recall(key) is None:
-            await scope.see_through(act())
-        stored = scope.recall(key)
-        if "error" in stored:
-            raise StateError(stored["error"])
-        return stored["result"]
+        return await once(scope_of(self), name, action)
 
 
 async def context_for(scope: Scope) -> InvocationContext:
     """A context for a user's code, which may read the session's events without waiting."""
-    await scope.run.ledger.load_events()
+    await scope.run.writer.load_events()
     return InvocationContext(scope)
 
 
 def scope_of(ctx: InvocationContext) -> Scope:
-    return ctx._scope
+    """The place that the calling code is at. Inside a `once` action, that is the action's own."""
+    return ctx._scope.innermost()
 
 
 def _public_part(event: Event) -> Event | None:
-    text = "" if event.get_function_calls() else event.get_text()
+    """An agent's answer is shared. Text beside a tool call is no answer, and text that was cut off may not be."""
+    text = "" if event.get_function_calls() or event.interrupted else event.get_text()
     return event.model_copy(update={"content": as_content(text, "model")}) if text else None
 
 
@@ -131,19 +116,19 @@ class _State(MutableMapping[str, Any]):
         self._scope = scope
 
     def __getitem__(self, key: str) -> Any:
-        return self._scope.shown_state()[key]
+        return self._scope.innermost().state.lend(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._scope.writes.append((key, value))
+        self._scope.innermost().state.assign(key, value)
 
     def __delitem__(self, key: str) -> None:
         raise InvalidArgument(f"State key {key!r} can't be deleted. Assign None to it.")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._scope.shown_state())
+        return iter(self._scope.innermost().state.current())
 
     def __len__(self) -> int:
-        return len(self._scope.shown_state())
+        return len(self._scope.innermost().state.current())
 
     def __repr__(self) -> str:
         return repr(dict(self))

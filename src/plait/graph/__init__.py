@@ -13,7 +13,6 @@ from plait.context.keys import (
     STATE_KEY_NODE_STRUCTURED,
     STATE_KEY_USER_INPUT,
 )
-from plait.context.questions import interrupt
 from plait.events import (
     EventUtils,
     ExecutionPhase,
@@ -22,13 +21,13 @@ from plait.events import (
     ToolExecutionMetadata,
 )
 from plait.graph.agent import GraphAgent
-from plait.graph.builder import StateGraph
+from plait.graph.builder import CompiledStateGraph, MemorySaverOption, StateGraph
 from plait.graph.callbacks import NodeCallbackContext, NodeCallbacks
-from plait.graph.compiled import CompiledStateGraph, MemorySaverOption
 from plait.graph.mapper import StateMapper, SubgraphResult
 from plait.graph.plan import NodeConfig
 from plait.graph.state import State, append_list, merge_dict, messages_reducer
 from plait.graph.writer import AsyncEventWriter, EventWriter
+from plait.runtime.interrupts import interrupt
 
 __all__ = [
     "END",

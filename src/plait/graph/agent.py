@@ -7,17 +7,17 @@ from langgraph.errors import ParentCommand
 from langgraph.types import Command
 
 from plait.agents import BaseAgent
-from plait.agents.base import AgentResult, with_own_input
+from plait.agents.base import AgentResult, take_own_input
 from plait.context.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_STRUCTURED
-from plait.context.questions import Paused
-from plait.context.scope import Scope
 from plait.errors import GraphError
-from plait.graph.compiled import CompiledStateGraph
-from plait.graph.frame import Frame
+from plait.graph.builder import CompiledStateGraph
+from plait.graph.engine.checkpoints import Checkpoints
+from plait.graph.graph_run import GraphRun
 from plait.graph.routing import goes_to_parent
-from plait.graph.schema import WRITES, Write, additions
+from plait.graph.schema import WRITES, as_update
+from plait.runtime.context import Scope
+from plait.runtime.state import Write, additions
 from plait.sessions.codec import Codec
-from plait.sessions.thread import Thread
 from plait.tools import BaseToolset
 from plait.types import Content, Part
 
@@ -40,37 +40,35 @@ class GraphAgent(BaseAgent):
         return self.graph.to_mermaid()
 
     async def _invoke(self, scope: Scope) -> AgentResult:
-        plan, schema, ledger = self.graph._plan, self.graph._plan.schema, scope.run.ledger
-        codec = Codec(self.graph._allowed | scope.codec.allowed, ledger.warm.blobs)
+        plan, schema, writer = self.graph._plan, self.graph._plan.schema, scope.run.writer
+        codec = Codec(self.graph._allowed | scope.values.codec.allowed, writer.cache.blobs)
         # With the parent's encoded lists, the child's history costs only what the child adds.
-        thread = Thread(ledger, codec, schema.growing, dict(scope.thread.values.lists), scope.path)
-        scope.state = with_own_input(scope.state)
-        if await thread.load():
-            ledger.journal.drop_before(thread.path, thread.step)
+        checkpoints = Checkpoints(writer, codec, schema.growing, dict(scope.values.lists), scope.path)
+        take_own_input(scope)
+        given = scope.state.base
+        if await checkpoints.load():
+            writer.journal.drop_before(checkpoints.path, checkpoints.step)
         else:
-            declared = {
-                key: schema.own(key, value) for key, value in scope.state.items() if key in schema.hints
-            }
-            thread.begin(schema.empty_values() | declared, {})
-        frame = Frame(plan, scope.run, thread, scope.agent_id, scope)
+            declared = {key: schema.own(key, value) for key, value in given.items() if key in schema.hints}
+            checkpoints.begin(schema.empty_values() | declared, {})
+        nested = GraphRun(plan, scope.run, checkpoints, scope.actor.agent_id, scope)
         command: Command[Any] | None = None
         try:
-            await frame.go_on(self.graph._engine)
+            await nested.execute(self.graph._engine)
         except ParentCommand as leaving:
             command = Command(update=leaving.args[0].update, goto=leaving.args[0].goto)
             # That step has no checkpoint, but its other nodes may have finished.
-            frame.project()
-        if frame.paused:
-            scope.attempt.paused = True
-            raise Paused
-        result = AgentResult(frame.state, writes=_writes_for_parent(frame, scope), command=command)
-        if answer := frame.answer():
+            nested.apply_unfinished_step()
+        if nested.is_paused:
+            raise scope.attempt.pause()
+        result = AgentResult(nested.state, writes=_writes_for_parent(nested, scope), command=command)
+        if answer := nested.answer():
             result.text, source = answer
             result.author, result.truncated = source.author, source.truncated
             if source.structured:
                 result.structured = result.state[STATE_KEY_NODE_STRUCTURED].get(source.node)
-        added = result.state[STATE_KEY_MESSAGES][len(scope.state[STATE_KEY_MESSAGES]) :]
-        result.messages = _for_history(added, result.text, scope.speaker)
+        added = result.state[STATE_KEY_MESSAGES][len(given[STATE_KEY_MESSAGES]) :]
+        result.messages = _for_history(added, result.text, scope.actor.speaker)
         return result
 
     def _functions(self) -> Iterable[Callable[..., Any]]:
@@ -82,21 +80,22 @@ class GraphAgent(BaseAgent):
             yield from spec.node.toolsets()
 
 
-def _writes_for_parent(frame: Frame, scope: Scope) -> list[Write]:
+def _writes_for_parent(nested: GraphRun, scope: Scope) -> list[Write]:
     """What a nested graph wrote to the keys that its parent declares too, so that each addition counts once."""
-    parent, state = scope.attempt.schema, frame.state
-    updates: dict[str, list[Any]] = {}
-    for key, update in frame.thread.channels.get(WRITES, ()):
-        if key in parent.hints or parent.open:
-            updates.setdefault(key, []).append(update)
+    parent, state = scope.state.schema, nested.state
+    own = (
+        write
+        for write in nested.checkpoints.channels.get(WRITES, ())
+        if write[0] in parent.hints or parent.open
+    )
     writes: list[Write] = []
-    for key, each in updates.items():
+    for key, several in as_update(own).items():
         if key not in parent.reducers:
             writes.append((key, state[key]))
-        elif key in frame.schema.reducers:
-            writes += [(key, update) for update in each]
+        elif key in nested.schema.reducers:
+            writes += [(key, update) for update in several.updates]
         else:
-            writes.append((key, additions(scope.state.get(key), state[key])))
+            writes.append((key, additions(scope.state.base.get(key), state[key])))
     return writes
 
 

@@ -1,19 +1,22 @@
-"""Declaring a graph."""
+"""Declaring a graph, and compiling it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from langgraph.constants import END, START
 
 from plait.agents import BaseAgent
 from plait.agents.base import check_name
-from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop, Tools
+from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
+from plait.agents.toolbox import Tools
 from plait.errors import GraphError, InvalidArgument, suggest
 from plait.graph import policies
 from plait.graph.callbacks import NodeCallbacks
-from plait.graph.compiled import CompiledStateGraph, MemorySaverOption
+from plait.graph.drawing import mermaid
+from plait.graph.engine.pregel import Engine
+from plait.graph.execution import NodeExecution
 from plait.graph.mapper import InputMapper, OutputMapper
 from plait.graph.nodes.agent import AgentNode
 from plait.graph.nodes.base import Node
@@ -24,6 +27,8 @@ from plait.graph.routing import PathMap, Router
 from plait.graph.schema import StateSchema
 from plait.graph.state import State
 from plait.models import Model
+from plait.sessions.allowlist import Allowlist
+from plait.sessions.writer import Durability
 from plait.types import GenerateContentConfig
 
 if TYPE_CHECKING:
@@ -50,6 +55,43 @@ class NodeOptions(TypedDict, total=False):
     destinations: Sequence[str] | None
     # Whose memory the node uses.
     agent_id: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class MemorySaverOption:
+    """When a run's state is stored. Without this option, each step is durable before the next begins.
+
+    `persist_writes` asks for the same. With `auto_persist` alone, a step is stored while the next one
+    runs. With neither, state is stored when the run pauses or ends, so a crash repeats more.
+    """
+
+    auto_persist: bool = False
+    persist_writes: bool = False
+
+
+class CompiledStateGraph:
+    """What `StateGraph.compile` gives. Pass it to `GraphAgent`. `source` is the graph that it came from."""
+
+    def __init__(self, source: "StateGraph", plan: Plan, option: MemorySaverOption | None) -> None:
+        self.source = source
+        self._plan = plan
+        self._durability: Durability = "sync"
+        if option and not option.persist_writes:
+            self._durability = "async" if option.auto_persist else "exit"
+        # A function node's own annotation names what a `Send` may bring it.
+        functions = [spec.node for spec in plan.nodes.values() if isinstance(spec.node, FunctionNode)]
+        named = [*plan.schema.hints.values(), *(node.action.state_annotation() for node in functions)]
+        self._allowed = Allowlist(None if plan.schema.open else named)
+        self._engine = Engine(plan, lambda *task: NodeExecution(*task).run())
+
+    def get_node_config(self, name: str) -> NodeConfig | None:
+        """The configuration of a node, or `None` if there is no such node."""
+        spec = self._plan.nodes.get(name)
+        return spec.config if spec else None
+
+    def to_mermaid(self) -> str:
+        """The graph as a Mermaid flowchart."""
+        return mermaid(self._plan)
 
 
 class StateGraph:
@@ -79,6 +121,7 @@ class StateGraph:
         output_schema: Any = None,
         history_limit: int | None = None,
         memory: bool = False,
+        tool_choice: str = "auto",
         **options: Unpack[NodeOptions],
     ) -> Self:
         """Add a model that answers `user_input`, after up to `max_tool_iterations` rounds of tool calls.
@@ -86,7 +129,8 @@ class StateGraph:
         Its reply must fit `output_schema`, a pydantic model or a JSON Schema, if there is one.
         `history_limit` drops the oldest turns, whole, until at most that many messages are sent; the
         current turn is never cut. `memory` recalls before the call, and adds tools to remember, recall
-        and forget.
+        and forget. `tool_choice` is `"auto"`, `"none"`, or for the first reply alone `"required"` or a
+        tool's name.
         """
 
         def node() -> Node:
@@ -100,6 +144,7 @@ class StateGraph:
                 output_schema=output_schema,
                 history_limit=history_limit,
                 memory=memory,
+                tool_choice=tool_choice,
             )
             return LlmNode(loop)
 

@@ -38,6 +38,10 @@ class NodeSpec:
     agent_id: str | None
 
 
+class GraphChanged(Exception):
+    """A stopped run can't go on in the graph as it is now. The message says what is different."""
+
+
 class Edge(NamedTuple):
     """`target` is `None` for a route that may lead to any node."""
 
@@ -62,6 +66,12 @@ class Plan:
         yield from (*spec.node.functions(), *callbacks.before_node, *callbacks.after_node)
         if spec.error_handler:
             yield spec.error_handler.function
+
+    def stopped_at(self, name: str) -> NodeSpec:
+        """The node at which a stored run waits. Raises `GraphChanged` if there is none."""
+        if name not in self.nodes:
+            raise GraphChanged(f"node {name!r}, where it stopped, is gone")
+        return self.nodes[name]
 
     def all_edges(self) -> list[Edge]:
         edges = [Edge(source, target) for sources, target in self.edges for source in sources]

@@ -14,9 +14,8 @@ from typing import Any
 from langgraph.errors import NodeTimeoutError
 from langgraph.types import RetryPolicy, TimeoutPolicy
 
-from plait.context.run import check_count
-from plait.context.scope import Scope
-from plait.errors import GraphError, InvalidArgument
+from plait.errors import GraphError, InvalidArgument, check_count
+from plait.runtime.context import Scope
 
 Retry = int | RetryPolicy | Sequence[RetryPolicy] | None
 Timeout = float | timedelta | TimeoutPolicy | None
@@ -66,7 +65,7 @@ async def time_limit(policy: TimeoutPolicy, scope: Scope) -> AsyncIterator[None]
     """Raise `NodeTimeoutError` if the block takes too long, or goes too long without an event."""
     run_seconds: Any = policy.run_timeout
     idle_seconds: Any = policy.idle_timeout
-    started, loop, listeners = time.monotonic(), asyncio.get_running_loop(), scope.listeners
+    started, loop = time.monotonic(), asyncio.get_running_loop()
     total, idle = asyncio.timeout(run_seconds), asyncio.timeout(idle_seconds)
     running = True
 
@@ -74,10 +73,10 @@ async def time_limit(policy: TimeoutPolicy, scope: Scope) -> AsyncIterator[None]
         if running and idle_seconds and not idle.expired():
             idle.reschedule(loop.time() + idle_seconds)
 
-    scope.listeners += (progress,)
     try:
-        async with total, idle:
-            yield
+        with scope.listening(progress):
+            async with total, idle:
+                yield
     except TimeoutError:
         if not (total.expired() or idle.expired()):
             raise
@@ -89,4 +88,4 @@ async def time_limit(policy: TimeoutPolicy, scope: Scope) -> AsyncIterator[None]
             idle_timeout=idle_seconds,
         ) from None
     finally:
-        running, scope.listeners = False, listeners
+        running = False

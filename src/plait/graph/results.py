@@ -1,4 +1,4 @@
-"""From what a node returned to what it comes to: checked writes, and where to go."""
+"""Turns what a node returned into a `NodeResult`: checked writes, and where to go."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,47 +12,49 @@ from plait.context.keys import (
     STATE_KEY_NODE_STRUCTURED,
     STATE_KEY_USER_INPUT,
 )
-from plait.context.traces import traces
 from plait.errors import GraphError
-from plait.graph import handed_back
-from plait.graph.frame import Frame
+from plait.graph.graph_run import GraphRun
+from plait.graph.node_result import Answer, NodeResult
 from plait.graph.nodes.base import NodeCall
-from plait.graph.outcome import Answer, Outcome
 from plait.graph.routing import targets
-from plait.graph.schema import Write
+from plait.graph.updates import only_changes
+from plait.runtime.context import unfinished_messages
+from plait.runtime.state import Write
 from plait.sessions.snapshot import Snapshot
 
 
-def checked(frame: Frame, call: NodeCall, place: int | None, result: Any, failed_at: str | None) -> Outcome:
+def checked_result(
+    graph: GraphRun, call: NodeCall, place: int | None, result: Any, failed_at: str | None
+) -> NodeResult:
     """`failed_at` is the node's path if the result is its error handler's."""
-    schema, name, attempt = frame.schema, call.name, call.scope.attempt
+    schema, name, attempt = graph.schema, call.name, call.scope.attempt
     command = result if isinstance(result, Command) else None
     update = _update((command.update or {}) if command else result)
-    if place is None or _is_the_state(call.state, frame):
-        update = handed_back.changes(update, call.state, schema)
-    earlier = call.scope.writes
-    if failed_at and (left := traces(frame.thread, failed_at)):
+    if place is None or _is_the_state(call.state, graph):
+        update = only_changes(update, call.state, schema)
+    earlier = call.scope.state.writes()
+    if failed_at and (left := unfinished_messages(graph.run, graph.checkpoints.values, failed_at)):
         earlier = [(STATE_KEY_MESSAGES, left), *earlier]
     if earlier:
         update = schema.update([*earlier, *update.items()])
     for_parent = command is not None and command.graph is not None
-    done = Outcome(name, place, schema.writes(update, checked=not for_parent))
+    done = NodeResult(name, place, schema.writes(update, checked=not for_parent))
     if command and for_parent:
-        if frame.parent is None:
+        if graph.parent is None:
             raise GraphError("It returned a Command for the parent graph, but its graph is not nested.")
         done.stage = "parent"
         done.goto = [command.goto] if isinstance(command.goto, str | Send) else list(command.goto)
         return done
-    schema.try_out(frame.thread.channels, done.writes, call.scope.codec)
+    schema.try_out(graph.checkpoints.channels, done.writes, call.scope.values.codec)
     if command:
-        done.goto = targets(name, command.goto, frame.plan.nodes)
+        done.goto = targets(name, command.goto, graph.plan.nodes)
         done.stage = "diverted" if failed_at else "router"
     if STATE_KEY_LAST_RESPONSE in update:
         structured = STATE_KEY_NODE_STRUCTURED in update
-        done.answer = tuple(Answer(name, attempt.answered_by or name, attempt.truncated, structured))
+        done.answer = tuple(Answer(name, call.answered_by or name, call.truncated, structured))
     if failed_at or (attempt.node_type != "function" and STATE_KEY_NODE_RESPONSES in update):
-        done.writes[:0] = _outdated(name, frame.thread.channels, update)
-    done.restates = isinstance(update.get(STATE_KEY_USER_INPUT), str) and frame.input_is_unseen()
+        done.writes[:0] = _outdated(name, graph.checkpoints.channels, update)
+    done.restates = isinstance(update.get(STATE_KEY_USER_INPUT), str) and graph.input_is_unseen()
     return done
 
 
@@ -64,10 +66,10 @@ def _update(update: object) -> Mapping[str, Any]:
     return update
 
 
-def _is_the_state(item: object, frame: Frame) -> bool:
+def _is_the_state(item: object, graph: GraphRun) -> bool:
     """Whether a `Send` brought the graph's state, perhaps with more, and not an item of its own."""
     messages = item.original.get(STATE_KEY_MESSAGES) if isinstance(item, Snapshot) else None
-    return bool(messages) and messages == frame.thread.channels.get(STATE_KEY_MESSAGES)
+    return bool(messages) and messages == graph.checkpoints.channels.get(STATE_KEY_MESSAGES)
 
 
 def _outdated(name: str, state: Mapping[str, Any], update: Mapping[str, Any]) -> list[Write]:

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from plait.context.scope import Scope
 from plait.errors import InvalidArgument
 from plait.events import Event
+from plait.runtime.context import Scope
 from plait.types import Content, as_content
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class EventWriter:
         if threading.get_ident() == self._thread:
             report(item)
         else:
-            self._scope.run.ledger.loop.call_soon_threadsafe(report, item)
+            self._scope.run.writer.loop.call_soon_threadsafe(report, item)
 
 
 class AsyncEventWriter:
@@ -50,7 +50,7 @@ class AsyncEventWriter:
 
     def __init__(self, scope: Scope) -> None:
         self._writer = EventWriter(scope)
-        self._ledger = scope.run.ledger
+        self._run = scope.run
 
     async def write_text(self, text: str, partial: bool = True) -> None:
         """Send text. A partial piece is only streamed; whole text is stored in the session too."""
@@ -68,7 +68,7 @@ class AsyncEventWriter:
         await self._taken()
 
     async def _taken(self) -> None:
-        if not self._ledger.stopping:
-            reached = self._ledger.loop.create_future()
-            self._ledger.relay(reached)
+        if not self._run.is_stopping:
+            reached = self._run.writer.loop.create_future()
+            self._run.writer.relay(reached)
             await reached

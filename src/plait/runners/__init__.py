@@ -1,7 +1,7 @@
 """Running an agent on a session: start, stream, answer, resume, cancel."""
 
-from plait.runners.opening import answer
-from plait.runners.result import RunResult
 from plait.runners.runner import Runner
+from plait.runtime.request import answer
+from plait.runtime.result import RunResult
 
 __all__ = ["RunResult", "Runner", "answer"]

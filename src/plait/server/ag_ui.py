@@ -12,6 +12,7 @@ from plait.agents.history import input_text
 from plait.errors import InvalidArgument, PlaitError, ResumeError
 from plait.events import USER
 from plait.runners import answer
+from plait.runtime.request import Submission
 from plait.server.access import PathId
 from plait.server.ag_ui_events import Translator
 from plait.server.backend import Api, Backend, Follow
@@ -20,7 +21,7 @@ from plait.server.runs import IdempotencyKey
 from plait.server.streams import ALSO_STREAMS, EventStream, frame
 from plait.sessions import Session
 from plait.types import Content, Part, as_content
-from plait.workers.dispatch import Submission, Ticket
+from plait.workers.dispatch import Ticket
 from plait.workers.following import Follower
 
 router = APIRouter(tags=["ag-ui"])
@@ -70,7 +71,7 @@ async def _frames(body: core.RunAgentInput, run: tuple[Follower, Ticket] | None)
             async for event in events:
                 if text := _encoded(list(translator.translate(event))):
                     yield text
-        yield _encoded(list(translator.end(follower.reply)))
+        yield _encoded(list(translator.end(follower.result)))
     except PlaitError as error:
         _, problem = classify(error)
         yield _encoded([core.RunErrorEvent(message=problem.detail, code=problem.code)])

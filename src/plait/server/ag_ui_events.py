@@ -10,8 +10,8 @@ from ag_ui import core
 
 from plait.events import USER, Event, ExecutionPhase, Interrupt, NodeExecutionMetadata, new_id
 from plait.jsonable import as_text, jsonable
+from plait.runners import RunResult
 from plait.server.bodies import RunReply
-from plait.workers import Reply
 
 Events = Iterator[core.BaseEvent]
 
@@ -50,7 +50,7 @@ class Translator:
         """The last event holds the answer, which was usually said already, though in parallel not last."""
         return bool(event.outcome) and text in (self._last_text, self._last_texts.get(event.author))
 
-    def end(self, reply: Reply) -> Events:
+    def end(self, reply: RunResult) -> Events:
         result = RunReply.of(reply)
         for message in self._open.values():
             yield core.TextMessageEndEvent(message_id=message.id)

@@ -9,8 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
-from plait.context.run import check_count
-from plait.errors import InvalidArgument, StorageError
+from plait.errors import InvalidArgument, StorageError, check_count
 from plait.runners import Runner
 from plait.server import ag_ui, memory, runs, sessions, shape
 from plait.server.access import everybody_is_an_operator, gate
@@ -18,7 +17,8 @@ from plait.server.backend import Api, Backend
 from plait.server.guards import ANY_HOST, PlaceGuard, RequestGuard, Rules, as_address, host_name
 from plait.server.pages import add_inspector
 from plait.server.problems import Problem, handle_errors
-from plait.workers.dispatch import Dispatcher, Unavailable
+from plait.workers import Unavailable
+from plait.workers.dispatch import Dispatcher
 from plait.workers.local import DEFAULT_MAX_RUNS, LocalDispatcher
 
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20

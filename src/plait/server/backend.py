@@ -7,6 +7,8 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from plait.graph.root import RootGraph
+from plait.runners.runner import app_of
 from plait.sessions import Session
 from plait.sessions.leases import not_found
 from plait.workers import Overloaded
@@ -20,6 +22,7 @@ class Backend:
     def __init__(self, dispatcher: Dispatcher, max_runs: int, drain_seconds: float) -> None:
         self.dispatcher, self.runner = dispatcher, dispatcher.runner
         self.sessions = self.runner.session_service
+        self._app, self.plan = app_of(self.runner), RootGraph(self.runner.agent).plan
         self.max_followers = max_runs * _FOLLOWERS_PER_RUN
         self.followers = 0
         self.started = False
@@ -46,10 +49,10 @@ class Backend:
         await self.sessions.get_session(**self.ids("health", "health"), state=False, events=False)
 
     def ids(self, user_id: str, session_id: str) -> dict[str, str]:
-        return self.runner._key(user_id, session_id)._asdict()
+        return self._app.key(user_id, session_id)._asdict()
 
     async def session(self, user_id: str, session_id: str, *, state: bool = False) -> Session:
-        key = self.runner._key(user_id, session_id)
+        key = self._app.key(user_id, session_id)
         session = await self.sessions.get_session(**key._asdict(), state=state, events=False)
         if session is None:
             raise not_found(key)

@@ -7,11 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from plait.events import Event, Interrupt, ModelExecutionMetadata, NodeExecutionMetadata
 from plait.jsonable import jsonable
-from plait.runners import answer
+from plait.runners import RunResult, answer
 from plait.sessions import Session
 from plait.sessions.session import SessionStatus
 from plait.types import Blob, Content, FileData, Part, UsageMetadata, as_content
-from plait.workers import Reply, Unavailable
+from plait.workers import Unavailable
 
 T = TypeVar("T")
 
@@ -91,14 +91,15 @@ class RunReply(BaseModel):
     truncated: bool = False
 
     @classmethod
-    def of(cls, reply: Reply) -> Self:
+    def of(cls, reply: RunResult) -> Self:
         if reply.status == "stalled":
             raise Unavailable(
                 "This server is stopping. The run is saved, and goes on when a server is back: "
                 "follow the session's events for its result."
             )
+        shown = {name: getattr(reply, name) for name in cls.model_fields}
         return cls.model_validate(
-            {key: value for key, value in jsonable(reply).items() if value is not False}
+            jsonable({name: it for name, it in shown.items() if it not in (None, False)})
         )
 
 

@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 _CODES = {status.value: status.name.lower() for status in HTTPStatus} | {413: "too_large", 422: "invalid"}
 _KINDS: list[tuple[type[PlaitError], int, str]] = [
     (SessionBusy, 409, "session_busy"),
-    (ResumeError, 409, "conflict"),
     (SessionNotFound, 404, "not_found"),
+    (ResumeError, 409, "conflict"),
     (InvalidArgument, 422, "invalid"),
     (Overloaded, 429, "overloaded"),
     (Unavailable, 503, "unavailable"),

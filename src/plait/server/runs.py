@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request, Response
 from pydantic import BaseModel
 
+from plait.runtime.request import Submission
 from plait.server.access import PathId
 from plait.server.backend import Api, Follow
 from plait.server.bodies import RunReply, RunRequest
@@ -16,7 +17,6 @@ from plait.server.streams import (
     wants_stream,
     while_connected,
 )
-from plait.workers.dispatch import Submission
 
 router = APIRouter(prefix="/users/{user}/sessions/{session}", tags=["runs"])
 
@@ -87,7 +87,7 @@ async def _submit(
         return EventStream(run_frames(follower, ticket, last_event_id))
 
     async def reply() -> RunReply:
-        return RunReply.of(await follower.result(await ticket.began()))
+        return RunReply.of(await follower.wait(await ticket.began()))
 
     # Clients that time out and retry would otherwise use up the followers while a long run goes on.
     return await while_connected(request.receive, reply()) or Response(status_code=_CLIENT_LEFT)

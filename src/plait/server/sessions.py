@@ -31,7 +31,7 @@ from plait.server.streams import (
 )
 from plait.sessions.session import SessionStatus, Step
 from plait.types import explain
-from plait.workers.job import Receipt
+from plait.workers.dispatch import Receipt
 
 router = APIRouter(tags=["sessions"])
 
@@ -156,7 +156,7 @@ async def fork(user: PathId, session: PathId, body: ForkRequest, api: Api, calle
     """Copy a session as it was after a step. Resume the copy, or send it a message."""
     if caller.user_id is not None:
         raise HTTPException(403, "Only an operator may fork: a fork can change the state and repeat effects.")
-    schema = api.runner._root.graph._plan.schema
+    schema = api.plan.schema
     state = {key: _typed(schema, key, value) for key, value in body.state.items()}
     copy = await api.sessions.fork_session(
         **api.ids(user, session), step=body.step, state=state, new_session_id=body.session_id

@@ -78,7 +78,7 @@ async def get_app(api: Api, caller: Caller) -> AppShape:
         description=runner.agent.description or "",
         has_memory=runner.memory is not None,
         user_id=caller.user_id,
-        graph=_graph(runner._root.graph._plan),
+        graph=_graph(api.plan),
     )
 
 

@@ -109,6 +109,6 @@ async def run_frames(follower: Follower, ticket: Ticket, seen: int | None) -> As
             async for event in events:
                 if event.seq is None or event.seq > (seen or 0):
                     yield _event_frame(event)
-        yield frame(RunReply.of(follower.reply).model_dump(exclude_unset=True), "event: result\n")
+        yield frame(RunReply.of(follower.result).model_dump(exclude_unset=True), "event: result\n")
     except PlaitError as error:
         yield _error_frame(error)

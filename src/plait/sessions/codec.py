@@ -85,7 +85,7 @@ class Codec:
 
     def encode_event(self, event: events.Event) -> Tree:
         """The tree of one of Plait's own events. Those of `events.node_event`, two a step, take a short cut."""
-        if type(event.execution) is not events.NodeExecutionMetadata:
+        if type(event.execution) is not events.NodeExecutionMetadata or event.private_to:
             return self.encode(event, "The event", bounded=False)
         facts = {name: item for name, item in event.execution.__dict__.items() if item is not None}
         facts["phase"] = _PHASES[facts["phase"]]

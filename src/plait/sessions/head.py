@@ -7,14 +7,15 @@ from typing import Any, Self
 from plait.errors import InvalidArgument, StorageError
 from plait.events import Interrupt, new_id
 from plait.sessions.blobs import Tree, pack, unpack
+from plait.sessions.records import JOIN, TRIGGER
 from plait.storage.base import MAX_ID_LENGTH, SessionKey
 from plait.types import UsageMetadata
 
-FORMAT = 1
-# The records that hold messages which were accepted for a worker, and which none has taken yet.
+FORMAT = 2
+# The prefix of queued messages, which were accepted but have not begun to run.
 INBOX = "i/"
 
-_HIDDEN = ("__", "branch:to:", "join:")
+_HIDDEN = ("__", TRIGGER, JOIN)
 
 
 def is_state_key(channel: str) -> bool:
@@ -40,8 +41,8 @@ def check_id(name: str, value: object) -> None:
         raise InvalidArgument(f"{name} must not hold control characters: {value!r}.")
 
 
-class Question(Interrupt):
-    """An open question, with the place in the graph that asked it."""
+class OpenInterrupt(Interrupt):
+    """An interrupt that waits for its answer, with the place in the graph that raised it."""
 
     path: str
     node_type: str
@@ -62,7 +63,11 @@ class Question(Interrupt):
 
 @dataclass(slots=True)
 class Head:
+    """The names of these fields are stored."""
+
     format: int = FORMAT
+    # The format of the release that began the current turn, which decides how its steps are named.
+    turn_format: int = FORMAT
     # Changes when blobs are removed, which makes every process forget what it knew to be stored.
     epoch: str = field(default_factory=new_id)
     state: dict[str, Tree] = field(default_factory=dict)
@@ -74,27 +79,30 @@ class Head:
     nonce: str = ""
     tokens: dict[str, int] = field(default_factory=dict)
     model_calls: int = 0
-    # Each open `Question` as JSON, by its id.
+    # Each `OpenInterrupt` as JSON, by its id.
     questions: dict[str, str] = field(default_factory=dict)
-    # The paths of the questions that were answered since the last pause.
+    # The paths of the interrupts that were answered since the last pause.
     answered: list[str] = field(default_factory=list)
     error: str | None = None
+    # How often the run was taken over after a crash without finishing any step in between.
+    takeovers: int = 0
 
     @classmethod
     def load(cls, data: bytes) -> Self:
         fields: dict[str, Any] = unpack(data) if data else {}
         try:
-            if fields.get("format", FORMAT) > FORMAT:
+            if (stored := fields.get("format", FORMAT)) > FORMAT:
                 raise StorageError(
                     "This session was written by a newer release of Plait. Upgrade to open it."
                 )
-            return cls(**fields)
+            return cls(**{"turn_format": stored, **fields, "format": FORMAT})
         except (TypeError, AttributeError) as error:
             raise StorageError("The database is damaged: a session's head can't be read.") from error
 
     def begin_turn(self, invocation_id: str | None = None) -> None:
         self.invocation_id, self.nonce = invocation_id or new_id(), new_id()
         self.tokens, self.model_calls, self.questions, self.answered, self.error = {}, 0, {}, [], None
+        self.turn_format, self.takeovers = FORMAT, 0
 
     def dump(self) -> bytes:
         return pack(self)
@@ -103,5 +111,9 @@ class Head:
     def usage(self) -> UsageMetadata:
         return UsageMetadata(**self.tokens)
 
-    def open_questions(self) -> list[Question]:
-        return [Question.load(question) for question in self.questions.values()]
+    def open_interrupts(self) -> list[OpenInterrupt]:
+        return [OpenInterrupt.load(stored) for stored in self.questions.values()]
+
+    def interrupts(self) -> list[Interrupt]:
+        """The open interrupts as users see them."""
+        return [interrupt.public() for interrupt in self.open_interrupts()]

@@ -5,14 +5,14 @@ from typing import Any
 
 from plait.errors import InvalidArgument
 from plait.events import new_id
-from plait.sessions import blobs, thread
+from plait.sessions import blobs, records
 from plait.sessions.blobs import Blobs, pack, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import is_state_key, state_only
-from plait.sessions.ledger import Ledger
+from plait.sessions.records import JOIN, SENDS, TRIGGER, Record, record_name
 from plait.sessions.session import Step
-from plait.sessions.thread import SENDS, TRIGGER, Record, record_name
 from plait.sessions.values import Values
+from plait.sessions.writer import SessionWriter
 from plait.storage.base import SessionKey, Storage
 
 _EVENTS_PER_READ = 5000
@@ -39,7 +39,7 @@ def next_nodes(record: Record, codec: Codec) -> list[str]:
     """The nodes that a checkpoint triggers, read from the names of LangGraph's channels."""
     nodes: list[str] = []
     for channel in record["updated_channels"]:
-        if channel.startswith((TRIGGER, "join:")):
+        if channel.startswith((TRIGGER, JOIN)):
             nodes.append(channel.rpartition(":")[2])
         elif channel == SENDS:
             nodes += [send.node for send in codec.decode(record["values"][channel])]
@@ -57,14 +57,15 @@ async def read_step(storage: Storage, key: SessionKey, number: int) -> Record:
     return record
 
 
-async def fork(source: SessionKey, record: Record, edits: dict[str, Any], target: Ledger) -> None:
+async def fork(source: SessionKey, record: Record, edits: dict[str, Any], target: SessionWriter) -> None:
     """Fill the new session `target` with one step of `source`, and the events up to it."""
-    storage, head, batch = target.storage, target.head, target.batch
-    batch.events = await storage.events(source, 0, record["events"]) if record["events"] else []
+    storage, head = target.storage, target.head
+    events = await storage.events(source, 0, record["events"]) if record["events"] else []
     copied = Blobs()
-    await copied.fetch(storage, source, [record["values"], *map(unpack, batch.events)])
+    await copied.fetch(storage, source, [record["values"], *map(unpack, events)])
+    target.copy_events(events)
     for tree in copied.trees.values():
-        target.warm.blobs.add(tree)
+        target.cache.blobs.add(tree)
     head.begin_turn()
     head.checkpoints = record["number"]
     record["invocation_id"] = head.invocation_id
@@ -73,7 +74,7 @@ async def fork(source: SessionKey, record: Record, edits: dict[str, Any], target
         record["edited"] = True
     record["channel_versions"] = dict.fromkeys(edits, 1) | record["channel_versions"]
     head.state = state_only(record["values"])
-    batch.puts[record_name(head.checkpoints)] = pack(record)
+    target.put(record_name(head.checkpoints), pack(record))
 
 
 def encode_state(state: dict[str, Any], codec: Codec) -> dict[str, blobs.Tree]:
@@ -89,22 +90,20 @@ def encode_state(state: dict[str, Any], codec: Codec) -> dict[str, blobs.Tree]:
     return trees
 
 
-async def prune(ledger: Ledger, keep: int) -> int:
+async def prune(writer: SessionWriter, keep: int) -> int:
     """Delete all but the last `keep` steps, and the blobs that nothing names then. Returns how many steps."""
-    storage, key = ledger.storage, ledger.lease.key
-    steps = await storage.names(key, thread.PREFIX)
+    storage, key = writer.storage, writer.key
+    steps = await storage.names(key, records.PREFIX)
     old = steps[:-keep]
     if not old:
         return 0
     live = Blobs()
-    await ledger.load_journal()
+    await writer.load_journal()
     kept = [unpack(data)["values"] for data in (await storage.get(key, steps[-keep:])).values()]
-    await live.fetch(storage, key, [ledger.head.state, *kept, *(tree for _, _, tree in ledger.journal)])
-    for after in range(0, ledger.event_count, _EVENTS_PER_READ):
+    await live.fetch(storage, key, [writer.head.state, *kept, *(tree for _, _, tree in writer.journal)])
+    for after in range(0, writer.event_count, _EVENTS_PER_READ):
         await live.fetch(storage, key, map(unpack, await storage.events(key, after, _EVENTS_PER_READ)))
     stored = await storage.names(key, blobs.PREFIX)
-    ledger.batch.deletes += old + [
-        name for name in stored if name.removeprefix(blobs.PREFIX) not in live.trees
-    ]
-    ledger.head.epoch = new_id()
+    writer.delete(old + [name for name in stored if name.removeprefix(blobs.PREFIX) not in live.trees])
+    writer.head.epoch = new_id()
     return len(old)

@@ -12,7 +12,7 @@ from plait.storage.base import Batch
 
 PREFIX = "j/"
 # The key of messages that join the history if their node never finishes.
-TRACE = "trace"
+UNFINISHED = "trace"
 
 
 class Journal:
@@ -43,7 +43,7 @@ class Journal:
         self._unsaved[path, key] = False
 
     def supersede(self, path: str) -> None:
-        """A checkpoint in the same commit covers all under `path`, so what is not stored yet need not be."""
+        """Drop the entries under `path` that are not stored yet: a checkpoint in the same commit covers them."""
         self._entries.pop(path, None)
         inside = path + "/"
         for entry in [entry for entry in self._unsaved if entry[0] == path or entry[0].startswith(inside)]:
@@ -56,7 +56,7 @@ class Journal:
             number = at.removeprefix(inside).partition("/")[0]
             if number.isdecimal() and int(number) < step:
                 # What a nested graph's nodes did is in the history only once the node around it finishes.
-                for key in [key for key in self._entries[at] if not (path and key == TRACE)]:
+                for key in [key for key in self._entries[at] if not (path and key == UNFINISHED)]:
                     self.remove(at, key)
 
     def clear(self) -> None:

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, suppress
 
 from plait.errors import LeaseLost, SessionNotFound, StorageError
 from plait.sessions.allowlist import Allowlist
+from plait.sessions.cache import RecentSessions, SessionCache
 from plait.sessions.head import Head
-from plait.sessions.ledger import Ledger
-from plait.sessions.warm import Warm, WarmSessions
+from plait.sessions.writer import SessionWriter
 from plait.storage.base import Batch, Lease, SessionKey, SessionRow, Storage
 
 logger = logging.getLogger(__name__)
@@ -25,16 +25,16 @@ def not_found(key: SessionKey) -> SessionNotFound:
 class Leases:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.warm = WarmSessions()
-        self._open: dict[SessionKey, Ledger] = {}
-        self._watchers: dict[asyncio.AbstractEventLoop, tuple[asyncio.Task[None], set[Ledger]]] = {}
-        # Leases that could not be given back while the database was away.
+        self.recent = RecentSessions()
+        self._open: dict[SessionKey, SessionWriter] = {}
+        self._watchers: dict[asyncio.AbstractEventLoop, tuple[asyncio.Task[None], set[SessionWriter]]] = {}
+        # Leases that could not be released because the database was unreachable.
         self._stranded: dict[SessionKey, Lease] = {}
 
-    def held(self, key: SessionKey) -> Ledger | None:
-        """The ledger of a run of this session on the current event loop."""
-        ledger = self._open.get(key)
-        return ledger if ledger and ledger.loop is asyncio.get_running_loop() else None
+    def held(self, key: SessionKey) -> SessionWriter | None:
+        """The writer of a run of this session on the current event loop."""
+        writer = self._open.get(key)
+        return writer if writer and writer.loop is asyncio.get_running_loop() else None
 
     @asynccontextmanager
     async def hold(
@@ -44,7 +44,7 @@ class Leases:
         seconds: float = DEFAULT_LEASE_SECONDS,
         *,
         create: bool = False,
-    ) -> AsyncIterator[Ledger]:
+    ) -> AsyncIterator[SessionWriter]:
         """Lease a session. Changes that the block neither commits nor releases with are dropped."""
         lease, row = await self._acquire(key, seconds, create)
         try:
@@ -52,29 +52,28 @@ class Leases:
         except StorageError:
             await self._give_back(lease)
             raise
-        warm = self.warm.take(key, head.epoch) or Warm(head.epoch)
-        ledger = Ledger(self.storage, lease, row, head, warm, allowed or Allowlist())
-        self._watch(ledger)
+        cache = self.recent.take(key, head.epoch) or SessionCache(head.epoch)
+        writer = SessionWriter(self.storage, lease, row, head, cache, allowed or Allowlist())
+        self._watch(writer)
         try:
-            yield ledger
+            yield writer
         finally:
-            ledger.stopping = True
             try:
-                if not await ledger.finish():
+                if not await writer.finish():
                     await self._give_back(lease)
-                if not (ledger.failure or warm.blobs.unsaved) and warm.epoch == head.epoch:
-                    self.warm.keep(key, warm)
+                if not (writer.failure or cache.blobs.unsaved) and cache.epoch == head.epoch:
+                    self.recent.put(key, cache)
             finally:
-                self._unwatch(ledger)
-                ledger.closed.set_result(None)
+                self._unwatch(writer)
+                writer.closed.set_result(None)
 
     async def _acquire(self, key: SessionKey, seconds: float, create: bool) -> tuple[Lease, SessionRow]:
         if self.held(key):
             # After `break`, Python closes the run's generator two turns of the event loop later.
             for _ in range(3):
                 await asyncio.sleep(0)
-            if (ledger := self.held(key)) and ledger.stopping:
-                await asyncio.wait([ledger.closed], timeout=seconds)
+            if (writer := self.held(key)) and writer.is_closing:
+                await asyncio.wait([writer.closed], timeout=seconds)
         if stranded := self._stranded.pop(key, None):
             await self._give_back(stranded)
         acquiring = asyncio.ensure_future(self.storage.acquire(key, seconds, create=create))
@@ -97,29 +96,29 @@ class Leases:
         except StorageError:
             self._stranded[lease.key] = lease
 
-    def _watch(self, ledger: Ledger) -> None:
-        self._open[ledger.lease.key] = ledger
-        if ledger.loop not in self._watchers:
-            ledgers: set[Ledger] = set()
-            self._watchers[ledger.loop] = (ledger.loop.create_task(self._poll(ledgers)), ledgers)
-        self._watchers[ledger.loop][1].add(ledger)
+    def _watch(self, writer: SessionWriter) -> None:
+        self._open[writer.key] = writer
+        if writer.loop not in self._watchers:
+            writers: set[SessionWriter] = set()
+            self._watchers[writer.loop] = (writer.loop.create_task(self._poll(writers)), writers)
+        self._watchers[writer.loop][1].add(writer)
 
-    def _unwatch(self, ledger: Ledger) -> None:
-        if self._open.get(ledger.lease.key) is ledger:
-            del self._open[ledger.lease.key]
-        task, ledgers = self._watchers[ledger.loop]
-        ledgers.discard(ledger)
-        if not ledgers:
+    def _unwatch(self, writer: SessionWriter) -> None:
+        if self._open.get(writer.key) is writer:
+            del self._open[writer.key]
+        task, writers = self._watchers[writer.loop]
+        writers.discard(writer)
+        if not writers:
             task.cancel()
-            del self._watchers[ledger.loop]
+            del self._watchers[writer.loop]
 
-    async def _poll(self, ledgers: set[Ledger]) -> None:
+    async def _poll(self, writers: set[SessionWriter]) -> None:
         while True:
             await asyncio.sleep(_CANCEL_POLL_SECONDS)
-            by_lease = {ledger.lease: ledger for ledger in ledgers}
+            by_lease = {writer.lease: writer for writer in writers}
             try:
                 for lease in await self.storage.cancel_requests(by_lease):
-                    by_lease[lease].stop()
+                    by_lease[lease].request_stop()
             except StorageError as error:
                 # If the database stays away, each run's next commit reports it.
                 logger.debug("Could not look for requests to cancel: %s", error)

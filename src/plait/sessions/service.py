@@ -15,9 +15,9 @@ from plait.sessions.blobs import Blobs, Tree, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import INBOX, Head, check_id, session_key
 from plait.sessions.leases import Leases, not_found
-from plait.sessions.ledger import Ledger
+from plait.sessions.records import stored_records
 from plait.sessions.session import Session, SessionPage, SessionStatus, Step, summary
-from plait.sessions.thread import stored_records
+from plait.sessions.writer import SessionWriter
 from plait.storage.base import Query, SessionKey, SessionRow, Storage
 from plait.storage.in_memory import InMemoryStorage
 
@@ -51,10 +51,10 @@ class SessionService:
         """Start a session with some state. It is an error if one of that id exists."""
         key = session_key(app_name, user_id, new_id() if session_id is None else session_id)
         _check_state(state)
-        async with self._leases.hold(key, create=True) as ledger:
-            _require_new(ledger)
-            ledger.head.state = history.encode_state(state or {}, ledger.codec)
-            await ledger.release()
+        async with self._leases.hold(key, create=True) as writer:
+            _require_new(writer)
+            writer.head.state = history.encode_state(state or {}, writer.codec)
+            await writer.release()
         return await self._session(await self._row(key), events=False)
 
     async def get_session(
@@ -148,11 +148,11 @@ class SessionService:
         _check_state(state)
         await self._row(source)
         record = await history.read_step(self._storage, source, step)
-        async with self._leases.hold(target, create=True) as ledger:
-            _require_new(ledger)
-            await history.fork(source, record, state or {}, ledger)
-            ledger.set_status("forked")
-            await ledger.release()
+        async with self._leases.hold(target, create=True) as writer:
+            _require_new(writer)
+            await history.fork(source, record, state or {}, writer)
+            writer.set_status("forked")
+            await writer.release()
         return await self._session(await self._row(target), events=False)
 
     async def prune(
@@ -199,18 +199,18 @@ class SessionService:
 
     async def _prune(self, key: SessionKey, keep: int | None, cutoff: float | None, pruned: Pruned) -> None:
         # Judged under the lease: the session may have paused since it was listed.
-        async with self._leases.hold(key) as ledger:
-            row = ledger.row
+        async with self._leases.hold(key) as writer:
+            row = writer.row
             idle = cutoff is not None and row.updated_at < cutoff and row.status != "running"
             if idle and not row.waiting and not await self._storage.names(key, INBOX):
                 pruned.sessions += await self._delete(key)
             elif keep:
-                steps = await history.prune(ledger, keep)
-                await ledger.release()
+                steps = await history.prune(writer, keep)
+                await writer.release()
                 pruned.steps += steps
 
     async def _delete(self, key: SessionKey) -> bool:
-        self._leases.warm.take(key)
+        self._leases.recent.take(key)
         return await self._storage.delete(key)
 
     async def _rows(self, query: Query) -> AsyncIterator[SessionRow]:
@@ -241,6 +241,11 @@ class SessionService:
         return session
 
 
+def leases_of(service: SessionService) -> Leases:
+    """What the runtime takes a service's sessions with."""
+    return service._leases
+
+
 def _query(app_name: str | None, user_id: str | None) -> Query:
     for name, value in (("app_name", app_name), ("user_id", user_id)):
         if value is not None:
@@ -255,9 +260,9 @@ def _check_state(state: object) -> None:
     history.encode_state(state or {}, Codec(Allowlist(), Blobs()))
 
 
-def _require_new(ledger: Ledger) -> None:
-    if ledger.row.head:
-        raise InvalidArgument(f"Session {ledger.lease.key.session_id!r} exists already.")
+def _require_new(writer: SessionWriter) -> None:
+    if writer.row.head:
+        raise InvalidArgument(f"Session {writer.key.session_id!r} exists already.")
 
 
 class InMemorySessionService(SessionService):

@@ -75,7 +75,7 @@ def summary(row: SessionRow, head: Head) -> Session:
         app_name=row.key.app_name,
         user_id=row.key.user_id,
         status="stalled" if stalled else cast(SessionStatus, row.status),
-        interrupts=[question.public() for question in head.open_questions()],
+        interrupts=head.interrupts(),
         invocation_id=head.invocation_id,
         usage=head.usage,
         error=head.error,

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from plait.context import InvocationContext
+from plait.context.memory import direct_memory
+from plait.runtime.context import Scope
+from plait.runtime.step import Step
 from plait.tools.function import FunctionTool
 
 RECALL_COUNT = 5
@@ -78,6 +81,18 @@ def _size(text: str) -> int:
     return len(json.dumps(text, ensure_ascii=False)) - 2
 
 
-def as_data(recalled: list[dict[str, Any]]) -> str:
-    """Notes as a prompt's text. JSON keeps whatever they hold inside their quotes."""
-    return f"{_NOTICE}\n{json.dumps(recalled, ensure_ascii=False)}"
+async def recalled_text(scope: Scope, query: str) -> str:
+    """The notes that bear on `query`, as text for a prompt. JSON keeps whatever they hold inside their quotes."""
+    found = await _Recall(scope, query).run()
+    return f"{_NOTICE}\n{json.dumps(found, ensure_ascii=False)}" if found else ""
+
+
+class _Recall(Step[list[dict[str, Any]]]):
+    what = "What was recalled"
+
+    def __init__(self, scope: Scope, query: str) -> None:
+        super().__init__(scope, "recalled")
+        self._query = query
+
+    async def act(self, *args: Any) -> list[dict[str, Any]]:
+        return notes(await direct_memory(self.scope).search(self._query, top_k=RECALL_COUNT))

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from plait.context.questions import Paused
-from plait.context.scope import Scope
+from plait.runtime.context import Paused, Scope
 
 MAX_THREADS = 512
 _MAX_ABANDONED = 1000
@@ -38,7 +37,8 @@ async def in_thread(function: Callable[[], Any], scope: Scope) -> Any:
             raise
         # It asked a run that has ended, so it must ask this one.
         return await in_thread(function, scope)
-    scope.writes = owner.writes
+    if owner is not scope:
+        scope.state.extend(owner.state.writes())
     return result
 
 
@@ -50,6 +50,9 @@ def any_running() -> bool:
 def _guarded(function: Callable[[], Any]) -> Any:
     try:
         return function()
+    except asyncio.CancelledError as error:
+        # Nothing cancels a thread, and a future that held this would pass for a cancelled one.
+        raise RuntimeError("The tool raised CancelledError.") from error
     except StopIteration as error:
         # An asyncio future refuses this exception, and would never end.
         raise RuntimeError("The tool raised StopIteration.") from error

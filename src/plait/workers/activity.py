@@ -1,7 +1,7 @@
-"""The activity: one visit to a session, which does the next thing that it needs.
+"""The Temporal activity, which does the next thing that a session needs.
 
-Whatever leaves here is kept in Temporal's history. So a visit returns a number, and its failures have
-fixed words, while their causes, which may quote the conversation, go to the log.
+Whatever leaves here is kept in Temporal's history. So the activity returns a number, and its failures
+have fixed words, while their causes, which may quote the conversation, go to the log.
 """
 
 import asyncio
@@ -11,13 +11,13 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from plait.errors import SessionBusy, StorageError, describe
-from plait.runners import Runner
+from plait.runtime.app import App, Registry
+from plait.runtime.driver import MAX_TAKEOVERS
+from plait.runtime.inbox import Inbox, due_in, next_work
 from plait.storage.base import SessionKey
-from plait.workers.errand import Errand
 from plait.workers.following import Feed
-from plait.workers.inbox import Inbox, next_task, next_visit
-from plait.workers.job import MAX_TAKEOVERS
-from plait.workers.workflow import ACTIVITY, UNKNOWN_APP, Visit, Visited
+from plait.workers.job import Job
+from plait.workers.workflow import ACTIVITY, UNKNOWN_APP, NextWake, SessionRef
 
 logger = logging.getLogger(__name__)
 
@@ -25,45 +25,44 @@ _BUSY_SECONDS = 1.0
 _REFUSED_DEFAULT_SECONDS = 60.0
 
 
-class Visits:
-    def __init__(self, runner: Runner) -> None:
-        self.draining = False
-        self._runner, self._feed = runner, Feed(runner)
-        self._storage = runner.session_service._storage
-        self._errands: dict[asyncio.Task[None], Errand] = {}
+class SessionActivity:
+    def __init__(self, app: App) -> None:
+        self._app, self._storage, self._feed = app, app.storage, Feed(app)
+        self._jobs = Registry()
+        self._draining = False
+
+    def accept_work(self) -> None:
+        self._draining = False
 
     def drain(self) -> None:
-        self.draining = True
-        for errand in self._errands.values():
-            errand.control.request_drain()
+        """Begin no more runs, and stall those under way at the end of their step."""
+        self._draining = True
+        self._jobs.request_drain()
 
     async def stall(self) -> None:
         """Stop every run where it is."""
-        for errand in self._errands.values():
-            errand.stop("stalled")
-        if self._errands:
-            await asyncio.wait(self._errands)
+        await self._jobs.stop("stalled")
 
     @activity.defn(name=ACTIVITY)
-    async def visit(self, visit: Visit) -> Visited:
+    async def run(self, session: SessionRef) -> NextWake:
         info = activity.info()
-        if visit.app_name != self._runner.app_name:
+        if session.app_name != self._app.name:
             message = (
-                f"A worker on task queue {info.task_queue!r} runs {self._runner.app_name!r}, and lacks the graph "
-                f"{visit.app_name!r}. Start one with that graph, and give each graph its own task queue."
+                f"A worker on task queue {info.task_queue!r} runs {self._app.name!r}, and lacks the graph "
+                f"{session.app_name!r}. Start one with that graph, and give each graph its own task queue."
             )
             logger.error("%s", message)
             raise _failure(message, UNKNOWN_APP)
-        heartbeat = asyncio.create_task(_beat(visit.heartbeat_seconds / 4))
+        heartbeat = asyncio.create_task(_heartbeat(session.heartbeat_seconds / 4))
         try:
-            key = SessionKey(visit.app_name, visit.user_id, visit.session_id)
-            return Visited(await self._visit(key, info.attempt))
+            key = SessionKey(session.app_name, session.user_id, session.session_id)
+            return NextWake(await self._do_next(key, info.attempt))
         except Exception as error:
             kind = type(error).__name__
             logger.error(
                 "Session %r of user %r will be tried again: %s",
-                visit.session_id,
-                visit.user_id,
+                session.session_id,
+                session.user_id,
                 describe(error),
                 exc_info=not isinstance(error, StorageError),
             )
@@ -71,7 +70,7 @@ class Visits:
             heartbeat.cancel()
         raise _failure("The turn was cut off. The worker's log has the cause.", kind)
 
-    async def _visit(self, key: SessionKey, attempt: int) -> float | None:
+    async def _do_next(self, key: SessionKey, attempt: int) -> float | None:
         inbox = Inbox(self._storage, key)
         row = await self._storage.read(key)
         if row is None:
@@ -82,18 +81,18 @@ class Visits:
                 key.user_id,
             )
             return None
-        letters = await inbox.letters()
-        task = next_task(row, letters)
-        submission = task and await inbox.open(task, row)
-        if not (task and submission) or self.draining:
-            return next_visit(row, letters)
-        errand = Errand(self._feed, inbox, task, submission, patient=attempt <= MAX_TAKEOVERS)
+        queue = await inbox.queue()
+        work = next_work(row, queue)
+        submission = work and await inbox.submission_for(work, row)
+        if not (work and submission) or self._draining:
+            return due_in(row, queue)
+        job = Job(self._feed, submission, work, stall_on_outage=attempt <= MAX_TAKEOVERS)
         try:
-            await self._see_through(errand)
+            await self._finish_despite_cancel(job)
         except SessionBusy:
             return _BUSY_SECONDS
         except Exception as error:
-            if isinstance(error, StorageError) or not task.expired:
+            if isinstance(error, StorageError) or not work.expired:
                 raise
             # Not a failure of the activity, whose growing delay would hold up a person's answer.
             logger.error(
@@ -104,22 +103,21 @@ class Visits:
             )
             return _REFUSED_DEFAULT_SECONDS
         row = await self._storage.read(key)
-        return next_visit(row, await inbox.letters()) if row else None
+        return due_in(row, await inbox.queue()) if row else None
 
-    async def _see_through(self, errand: Errand) -> None:
-        """Temporal cancels a visit that it has given to another worker. That must not cancel the run."""
-        running = asyncio.create_task(errand.attempt())
-        self._errands[running] = errand
-        running.add_done_callback(self._errands.pop)
+    async def _finish_despite_cancel(self, job: Job) -> None:
+        """Temporal cancels an activity that it has given to another worker. That stalls the run, and is no cancel."""
+        running = asyncio.create_task(job.run_due())
+        self._jobs.add(job.driver, running)
         while not running.done():
             try:
                 await asyncio.wait([running])
             except asyncio.CancelledError:
-                errand.stop("stalled")
+                job.driver.stop("stalled")
         running.result()
 
 
-async def _beat(seconds: float) -> None:
+async def _heartbeat(seconds: float) -> None:
     while True:
         await asyncio.sleep(seconds)
         activity.heartbeat()

@@ -4,18 +4,17 @@ import asyncio
 from contextlib import suppress
 
 from plait.errors import SessionBusy, SessionNotFound
-from plait.runners import Runner, opening
-from plait.sessions.head import Head
+from plait.runtime.app import App
+from plait.runtime.inbox import Inbox, due_message, is_queued, queued_record
+from plait.runtime.request import NothingToResume, Submission
 from plait.sessions.leases import not_found
 from plait.storage.base import SessionRow
-from plait.workers.dispatch import Overloaded, Submission
-from plait.workers.inbox import Inbox, due_letter, holds, write
-from plait.workers.job import find_receipt
+from plait.workers.errors import Overloaded
 
 MAX_QUEUED = 100
 # The lease is held for one commit, and stays taken this long if the process dies meanwhile.
 _LEASE_SECONDS = 5.0
-_TWIN_WAITS = (0.02, 0.05, 0.15)
+_DUPLICATE_WAITS = (0.02, 0.05, 0.15)
 
 
 class Backlogged(SessionBusy):
@@ -25,16 +24,14 @@ class Backlogged(SessionBusy):
 class Admission:
     """`key` is the submission's idempotency key, or a random one."""
 
-    def __init__(self, runner: Runner, inbox: Inbox, submission: Submission, key: str) -> None:
-        self._leases, self._inbox, self._submission, self._key = runner._leases, inbox, submission, key
+    def __init__(self, app: App, inbox: Inbox, submission: Submission, key: str) -> None:
+        self._leases, self._inbox, self._submission, self._key = app.leases, inbox, submission, key
         self._session_id = submission.session_id
-        message = submission.message
-        self.is_new_turn = message is not None and not message.get_function_responses()
 
     async def post(self) -> str | None:
-        """The name of the new letter, or `None` if one with its key was accepted before."""
-        # Whoever has the session may be a twin of this submission, about to commit.
-        for seconds in _TWIN_WAITS if self._submission.idempotency_key else ():
+        """The name of the new queued message, or `None` if one with its key was accepted before."""
+        # Whoever has the session may be a duplicate of this submission, about to commit.
+        for seconds in _DUPLICATE_WAITS if self._submission.idempotency_key else ():
             with suppress(SessionBusy):
                 return await self._post()
             await asyncio.sleep(seconds)
@@ -42,67 +39,57 @@ class Admission:
 
     async def _post(self) -> str | None:
         inbox = self._inbox
-        letters = await inbox.letters()
-        if await self._is_repeat(letters):
+        queue = await inbox.queue()
+        if await self._is_repeat(queue):
             return None
         if self._submission.queue:
-            return await self._queue(letters)
+            return await self._append(queue)
         # Taking the lease only to refuse would keep out the worker that is on its way.
-        if letters and (row := await inbox.storage.read(inbox.key)) and not row.lease_left:
-            self._check_free(row, letters)
+        if queue and (row := await inbox.storage.read(inbox.key)) and not row.lease_left:
+            self._check_free(row, queue)
         try:
-            async with self._leases.hold(inbox.key, None, _LEASE_SECONDS, create=self.is_new_turn) as ledger:
-                # Makes others in this process wait for the lease, where a run would make them fail.
-                ledger.stopping = True
-                letters = await inbox.letters()
-                if await self._is_repeat(letters):
+            async with self._leases.hold(
+                inbox.key, None, _LEASE_SECONDS, create=self._submission.is_new_turn
+            ) as writer:
+                writer.begin_closing()
+                queue = await inbox.queue()
+                if await self._is_repeat(queue):
                     return None
-                self._check_free(ledger.row, letters)
-                self._check_fit(ledger.row, ledger.head)
-                name, data = write(self._submission, self._key, letters)
-                ledger.batch.puts[name] = data
-                await ledger.release()
+                self._check_free(writer.row, queue)
+                # The worker checks again, and against its own graph.
+                self._submission.check_fits(writer.row, writer.head)
+                name, data = queued_record(self._submission, self._key, queue)
+                writer.put(name, data)
+                await writer.release()
         except SessionNotFound as error:
-            raise opening.NothingToResume(str(error)) from None
+            raise NothingToResume(str(error)) from None
         return name
 
-    async def _queue(self, letters: list[str]) -> str:
+    async def _append(self, queue: list[str]) -> str:
         inbox = self._inbox
-        if len(letters) >= MAX_QUEUED:
+        if len(queue) >= MAX_QUEUED:
             raise Overloaded(
                 f"Session {self._session_id!r} has {MAX_QUEUED} messages in its queue. Send more later."
             )
-        name, data = write(self._submission, self._key, letters)
+        name, data = queued_record(self._submission, self._key, queue)
         if not await inbox.storage.amend(inbox.key, name, data):
             with suppress(SessionBusy):
-                async with self._leases.hold(inbox.key, None, _LEASE_SECONDS, create=True) as ledger:
-                    await ledger.release()
+                async with self._leases.hold(inbox.key, None, _LEASE_SECONDS, create=True) as writer:
+                    await writer.release()
             if not await inbox.storage.amend(inbox.key, name, data):
                 raise not_found(inbox.key)
         return name
 
-    async def _is_repeat(self, letters: list[str]) -> bool:
-        """`letters` must have been read first: a letter becomes a receipt, and never the reverse."""
+    async def _is_repeat(self, queue: list[str]) -> bool:
+        """`queue` must have been read first: a queued message becomes a receipt, and never the reverse."""
         given = self._submission.idempotency_key
-        return holds(letters, self._key) or bool(
-            await find_receipt(self._inbox.storage, self._inbox.key, given)
-        )
+        return is_queued(queue, self._key) or await self._inbox.receipt(given) is not None
 
-    def _check_free(self, row: SessionRow, letters: list[str]) -> None:
+    def _check_free(self, row: SessionRow, queue: list[str]) -> None:
         replaces_stalled = self._submission.message is None or self._submission.abandon
-        if due_letter(row, letters) or (row.status == "running" and not replaces_stalled):
+        if due_message(row, queue) or (row.status == "running" and not replaces_stalled):
             raise Backlogged(
                 f"Session {self._session_id!r} is in use by another run, which waits for a worker. "
                 "Wait for that run or cancel it, or queue this message.",
                 retry_after=1.0,
             )
-
-    def _check_fit(self, row: SessionRow, head: Head) -> None:
-        """What the head alone can tell. The worker checks again, and against its own graph."""
-        message = self._submission.message
-        if message is None:
-            opening.check_unfinished(row)
-        elif self.is_new_turn:
-            opening.check_new_turn(head, self._session_id, self._submission.abandon)
-        else:
-            opening.checked_answers(head, self._session_id, message)

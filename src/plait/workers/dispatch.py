@@ -6,56 +6,15 @@ A dispatcher only has to get a submission run. Its events and its result are rea
         ticket = await dispatcher.submit(submission)
         async for event in follower.run(await ticket.began()):
             ...
-        reply = follower.reply
+        result = follower.result
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from plait.errors import PlaitError
-from plait.events import Interrupt, Outcome
 from plait.runners import Runner
-from plait.types import Content, UsageMetadata
-
-if TYPE_CHECKING:
-    from plait.workers.following import Feed
-
-
-class Overloaded(PlaitError):
-    """Too much is going on at once. Nothing was changed, and the same request may work later."""
-
-
-class Unavailable(PlaitError):
-    """Runs can't be taken now: the server is stopping, or what runs them is unreachable."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Submission:
-    """A message, answers (as `plait.runners.answer` makes them) or, without a `message`, a resume.
-
-    With `queue`, a message waits for a busy or paused session. Submissions to one session with the same
-    `idempotency_key` run once, and each gets the ticket of the first.
-    """
-
-    user_id: str
-    session_id: str
-    message: Content | None = None
-    abandon: bool = False
-    queue: bool = False
-    idempotency_key: str | None = None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reply:
-    """How a run ended. `text` is the answer of a completed run, and `usage` that of the whole turn so far."""
-
-    status: Outcome
-    text: str
-    interrupts: list[Interrupt]
-    usage: UsageMetadata
-    error: str | None
-    truncated: bool
-    invocation_id: str
+from plait.runtime.request import Submission
+from plait.workers.following import Feed
 
 
 class Ticket(Protocol):
@@ -63,6 +22,16 @@ class Ticket(Protocol):
 
     async def began(self) -> int:
         """Wait until it has its session, and give the `seq` of the last event before its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """The ticket of a submission that has begun."""
+
+    after: int
+
+    async def began(self) -> int:
+        return self.after
 
 
 class Dispatcher(Protocol):
@@ -73,7 +42,7 @@ class Dispatcher(Protocol):
         """The agent, sessions and memory."""
 
     @property
-    def feed(self) -> "Feed":
+    def feed(self) -> Feed:
         """Where events and results are followed."""
 
     async def start(self) -> None:

@@ -16,12 +16,13 @@ from typing import NamedTuple
 from plait.errors import InvalidArgument, StorageError
 from plait.events import USER, Event, LongRunningEvent, ModelExecutionMetadata, new_id
 from plait.jsonable import jsonable
-from plait.runners import Runner
+from plait.runtime.app import App
+from plait.runtime.result import RunResult, result_of
 from plait.sessions import Session
 from plait.sessions.leases import not_found
 from plait.storage.base import Channel, SessionKey
 from plait.types import UsageMetadata
-from plait.workers.dispatch import Reply, Unavailable
+from plait.workers.errors import Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ _MAX_POLL_SECONDS = 2.0
 _PUBLISH_SECONDS = 0.02
 
 
-class Note(NamedTuple):
+class Update(NamedTuple):
     """The run has reached `seq`. `event` is the one of that number, or an unstored one that follows it."""
 
     seq: int
@@ -49,9 +50,9 @@ class Feed:
     does so only when it finds that no run of this process has the session.
     """
 
-    def __init__(self, runner: Runner, *, remote: bool = False) -> None:
-        self.runner = runner
-        self.channel = runner.session_service._storage.channel
+    def __init__(self, app: App, *, remote: bool = False) -> None:
+        self.app = app
+        self.channel = app.storage.channel
         self.closed = False
         self.origin = new_id()
         self.live: dict[SessionKey, Broadcast] = {}
@@ -61,13 +62,13 @@ class Feed:
     @asynccontextmanager
     async def follow(self, user_id: str, session_id: str) -> AsyncIterator["Follower"]:
         """Enter this before submitting, to miss none of the run's partial text."""
-        key = self.runner._key(user_id, session_id)
+        key = self.app.key(user_id, session_id)
         follower = Follower(self, key)
         group = self._followers.setdefault(key, set())
         group.add(follower)
         try:
             if broadcast := self.live.get(key):
-                follower.put(Note(broadcast.seq))
+                follower.put(Update(broadcast.seq))
             if self._remote:
                 await follower.listen()
             yield follower
@@ -77,16 +78,21 @@ class Feed:
             if not group:
                 del self._followers[key]
 
-    def tell(self, key: SessionKey, note: Note) -> None:
-        """Hand a note to this process's followers."""
+    def tell(self, key: SessionKey, update: Update) -> None:
+        """Hand an update to this process's followers."""
         for follower in self._followers.get(key, ()):
-            follower.put(note)
+            follower.put(update)
+
+    def report_outage(self, key: SessionKey, error: StorageError) -> None:
+        """Tell this process's followers that a run can't store anything, since they would wait in vain."""
+        for follower in self._followers.get(key, ()):
+            follower.fail(error)
 
     def close(self) -> None:
         """End each follower once it has given what is stored."""
         self.closed = True
         for key in self._followers:
-            self.tell(key, Note(0))
+            self.tell(key, Update(0))
 
 
 class Broadcast:
@@ -94,29 +100,29 @@ class Broadcast:
 
     def __init__(self, feed: Feed, key: SessionKey, seq: int) -> None:
         self._feed, self._key, self.seq = feed, key, seq
-        self._outbox: deque[Note] = deque(maxlen=_BACKLOG)
+        self._outbox: deque[Update] = deque(maxlen=_BACKLOG)
         self._publisher: asyncio.Task[None] | None = None
         feed.live[key] = self
-        self._send(Note(seq))
+        self._send(Update(seq))
 
     def send(self, event: Event) -> None:
         if event.seq is not None:
             self.seq = event.seq
         if event.seq is not None or event.partial:
-            self._send(Note(self.seq, event))
+            self._send(Update(self.seq, event))
 
     async def close(self, seq: int) -> None:
         """The run has ended, and its last stored event is `seq`."""
         if self._feed.live.get(self._key) is self:
             del self._feed.live[self._key]
-        self._send(Note(seq))
+        self._send(Update(seq))
         if self._publisher:
             await asyncio.wait([self._publisher])
 
-    def _send(self, note: Note) -> None:
-        self._feed.tell(self._key, note)
+    def _send(self, update: Update) -> None:
+        self._feed.tell(self._key, update)
         if channel := self._feed.channel:
-            self._outbox.append(note if note.event and note.event.partial else Note(note.seq))
+            self._outbox.append(update if update.event and update.event.partial else Update(update.seq))
             self._publisher = self._publisher or asyncio.create_task(self._publish(channel))
 
     async def _publish(self, channel: Channel) -> None:
@@ -132,31 +138,32 @@ class Broadcast:
 
 
 class Follower:
-    """One reader of one session. Use `events`, `run` or `result`, once."""
+    """One reader of one session. Use `events`, `run` or `wait`, once."""
 
     def __init__(self, feed: Feed, key: SessionKey) -> None:
         self._feed, self._key = feed, key
-        self._service = feed.runner.session_service
-        self._inbox: deque[Note] = deque(maxlen=_BACKLOG)
+        self._service = feed.app.sessions
+        self._pending: deque[Update] = deque(maxlen=_BACKLOG)
         self._arrived = asyncio.Event()
         self._listener: asyncio.Task[None] | None = None
         self._seen = 0
         self._looked = False
         self._quiet_since = time.monotonic()
         self._created_at: float | None = None
-        self._reply: Reply | None = None
+        self._result: RunResult | None = None
+        self._outage: StorageError | None = None
 
     @property
-    def reply(self) -> Reply:
-        """How the run ended, once `run` has been read to its end."""
-        assert self._reply is not None
-        return self._reply
+    def result(self) -> RunResult:
+        """How the run ended, without its state, once `run` has been read to its end."""
+        assert self._result is not None
+        return self._result
 
-    async def result(self, after: int) -> Reply:
+    async def wait(self, after: int) -> RunResult:
         """Wait for the end of the run that began after `after`."""
         async for _ in self.run(after):
             pass
-        return self.reply
+        return self.result
 
     async def run(self, after: int) -> AsyncGenerator[Event, None]:
         """The events above `after`, until a run ends or pauses.
@@ -164,22 +171,22 @@ class Follower:
         A run that stalls is followed on, since it will be taken over, unless the feed closes.
         """
         last, spent = None, UsageMetadata()
-        async with aclosing(self.events(after)) as events:
-            async for event in events:
-                if last and event.author == USER and event.invocation_id != last.invocation_id:
-                    self._reply = _superseded(last, spent)
-                    return
-                last = event
-                yield last
-                if (call := ModelExecutionMetadata.from_event(last)) and call.usage:
-                    spent += call.usage
-                if last.outcome not in (None, "stalled"):
-                    break
+        try:
+            async with aclosing(self.events(after)) as events:
+                async for event in events:
+                    if last and event.author == USER and event.invocation_id != last.invocation_id:
+                        self._result = _superseded(last, self._key, spent)
+                        return
+                    last = event
+                    yield last
+                    if (call := ModelExecutionMetadata.from_event(last)) and call.usage:
+                        spent += call.usage
+                    if last.outcome not in (None, "stalled"):
+                        break
+        except StorageError as error:
+            raise _goes_on(self._key, str(error)) from error
         if last is None or last.outcome is None:
-            raise Unavailable(
-                f"This server is stopping. The run was accepted and goes on: follow session "
-                f"{self._key.session_id!r} for its result."
-            )
+            raise _goes_on(self._key, "This server is stopping.")
         session, ending = await self._session(), [last]
         if last.outcome == "paused":
             async with aclosing(self._stored(session.event_count)) as events:
@@ -188,7 +195,7 @@ class Follower:
                         break
                     ending.append(event)
                     yield event
-        self._reply = _reply(ending, session, spent)
+        self._result = _result(ending, session, spent)
 
     async def events(self, after: int) -> AsyncGenerator[Event, None]:
         """The stored events above `after`, and partial ones as they come, until the feed closes.
@@ -198,10 +205,12 @@ class Follower:
         self._seen, whole = after, after
         await self._session()
         while True:
-            note = await self._next_note()
-            closed = self._feed.closed and not self._inbox
-            seq, event = note if note and not closed else await self._look()
-            if note or seq > self._seen:
+            update = await self._next_update()
+            if self._outage and not (update and update.event):
+                raise self._outage
+            closed = self._feed.closed and not self._pending
+            seq, event = update if update and not closed else await self._look()
+            if update or seq > self._seen:
                 self._quiet_since = time.monotonic()
             before = seq - 1 if event and event.seq else seq
             async with aclosing(self._stored(before)) as stored:
@@ -219,17 +228,21 @@ class Follower:
             if closed:
                 return
 
-    def put(self, note: Note) -> None:
-        inbox = self._inbox
-        if note.event and note.event.seq and len(inbox) >= _STORED_BACKLOG:
-            note = Note(note.seq)
-        if inbox and not inbox[-1].event and not note.event:
-            note = Note(max(note.seq, inbox.pop().seq))
-        inbox.append(note)
+    def put(self, update: Update) -> None:
+        pending = self._pending
+        if update.event and update.event.seq and len(pending) >= _STORED_BACKLOG:
+            update = Update(update.seq)
+        if pending and not pending[-1].event and not update.event:
+            update = Update(max(update.seq, pending.pop().seq))
+        pending.append(update)
         self._arrived.set()
 
+    def fail(self, error: StorageError) -> None:
+        self._outage = error
+        self.put(Update(0))
+
     async def listen(self) -> None:
-        """Begin to take notes from other processes, where the database carries them."""
+        """Begin to take updates from other processes, where the database carries them."""
         if self._feed.channel and self._listener is None:
             listening = asyncio.Event()
             self._listener = asyncio.create_task(self._listen(self._feed.channel, listening))
@@ -244,30 +257,30 @@ class Follower:
             async with channel.listen(self._key) as messages:
                 listening.set()
                 async for message in messages:
-                    origin, notes = json.loads(message)
-                    for seq, event in notes if origin != self._feed.origin else ():
-                        self.put(Note(seq, event and Event.model_validate(event)))
+                    origin, updates = json.loads(message)
+                    for seq, event in updates if origin != self._feed.origin else ():
+                        self.put(Update(seq, event and Event.model_validate(event)))
         except StorageError as error:
             logger.debug("Could not listen for live events: %s", error)
         finally:
             listening.set()
             self._listener = None
 
-    async def _next_note(self) -> Note | None:
+    async def _next_update(self) -> Update | None:
         """`None` when it is time to look at the store."""
-        if self._inbox:
+        if self._pending:
             self._looked = True
-            return self._inbox.popleft()
+            return self._pending.popleft()
         is_here = self._key in self._feed.live
         if not is_here:
             await self.listen()
-        if (self._looked or is_here) and not (self._inbox or self._feed.closed):
+        if (self._looked or is_here) and not (self._pending or self._feed.closed):
             self._arrived.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if is_here else self._poll_seconds()):
                     await self._arrived.wait()
         self._looked = True
-        return self._inbox.popleft() if self._inbox else None
+        return self._pending.popleft() if self._pending else None
 
     def _poll_seconds(self) -> float:
         """Longer as the session stays quiet, so that idle streams cost the database little."""
@@ -292,10 +305,10 @@ class Follower:
         self._created_at = session.created_at
         return session
 
-    async def _look(self) -> Note:
+    async def _look(self) -> Update:
         session = await self._session()
         check_has_event(session, self._seen)
-        return Note(session.event_count)
+        return Update(session.event_count)
 
 
 def check_has_event(session: Session, seq: int) -> None:
@@ -307,33 +320,25 @@ def check_has_event(session: Session, seq: int) -> None:
         )
 
 
-def _superseded(last: Event, spent: UsageMetadata) -> Reply:
-    return Reply(
-        status="failed",
-        text="",
-        interrupts=[],
-        usage=spent,
-        error="The run was cut off, and a new message took its place before it was resumed.",
-        truncated=False,
-        invocation_id=last.invocation_id,
+def _goes_on(key: SessionKey, reason: str) -> Unavailable:
+    return Unavailable(
+        f"{reason} The run was accepted and goes on: follow session {key.session_id!r} for its result."
     )
 
 
-def _reply(ending: list[Event], session: Session, spent: UsageMetadata) -> Reply:
+def _superseded(last: Event, key: SessionKey, spent: UsageMetadata) -> RunResult:
+    error = "The run was cut off, and a new message took its place before it was resumed."
+    end = Event(invocation_id=last.invocation_id, outcome="failed", error_message=error)
+    return result_of(end, key.session_id, [], spent, {})
+
+
+def _result(ending: list[Event], session: Session, spent: UsageMetadata) -> RunResult:
     end = ending[-1]
-    assert end.outcome is not None
-    # Questions that were open before are not stored again, so only the session has them all.
+    # Interrupts that were open before are not stored again, so only the session has them all.
     interrupts = (
         session.interrupts
         if end.outcome == "paused" and session.event_count == end.seq
         else [event.interrupt for event in ending if isinstance(event, LongRunningEvent)]
     )
-    return Reply(
-        status=end.outcome,
-        text=end.get_text(),
-        interrupts=interrupts,
-        usage=end.usage_metadata or (session.usage if session.invocation_id == end.invocation_id else spent),
-        error=end.error_message,
-        truncated=end.interrupted,
-        invocation_id=end.invocation_id,
-    )
+    usage = end.usage_metadata or (session.usage if session.invocation_id == end.invocation_id else spent)
+    return result_of(end, session.id, interrupts, usage, {})

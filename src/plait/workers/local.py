@@ -2,20 +2,19 @@
 
 import asyncio
 import logging
+from collections.abc import Coroutine
+from contextvars import Context
 
-from plait.errors import (
-    InvalidArgument,
-    PlaitError,
-    RunFailed,
-    SessionBusy,
-    SessionNotFound,
-    StorageError,
-    describe,
-)
+from plait.errors import InvalidArgument, SessionBusy, StorageError
 from plait.runners import Runner
-from plait.workers.dispatch import Overloaded, Submission, Unavailable
-from plait.workers.following import Feed, Note
-from plait.workers.job import Job, Receipt, find_receipt
+from plait.runners.runner import app_of
+from plait.runtime.app import Registry
+from plait.runtime.inbox import next_work
+from plait.runtime.request import Submission
+from plait.workers.dispatch import Receipt
+from plait.workers.errors import Overloaded, Unavailable
+from plait.workers.following import Feed
+from plait.workers.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +25,17 @@ class LocalDispatcher:
     """Runs each submission in a task of its own, at most `max_runs` at once."""
 
     def __init__(self, runner: Runner, max_runs: int = DEFAULT_MAX_RUNS) -> None:
-        self.runner, self.feed = runner, Feed(runner)
-        self._max_runs = max_runs
-        self._jobs: dict[asyncio.Task[None], Job] = {}
+        self.runner, self._app, self._max_runs = runner, app_of(runner), max_runs
+        self.feed = Feed(self._app)
+        # Not the app's own registry, which a job enters only when its task first runs.
+        self._jobs = Registry()
         self._recovery: asyncio.Task[None] | None = None
         self._draining = False
 
     async def start(self) -> None:
         self._draining = self.feed.closed = False
-        self._recovery = self._recovery or asyncio.create_task(self._recover())
+        # In a context of its own: a request may be what starts this, and other users' runs must not inherit from it.
+        self._recovery = self._recovery or asyncio.create_task(self._recover(), context=Context())
 
     async def submit(self, submission: Submission) -> Receipt:
         if submission.queue:
@@ -42,23 +43,22 @@ class LocalDispatcher:
                 "This server runs on one machine and has no queue. Send the message again when the session "
                 "is free, or serve with --temporal."
             )
-        key = self.runner._key(submission.user_id, submission.session_id)
-        if receipt := await find_receipt(
-            self.runner.session_service._storage, key, submission.idempotency_key
-        ):
-            return receipt
+        inbox = self._app.inbox(submission.user_id, submission.session_id)
+        if (after := await inbox.receipt(submission.idempotency_key)) is not None:
+            return Receipt(after)
         if self._draining:
             raise Unavailable("This server is stopping, and takes no new runs. Try again shortly.")
         if len(self._jobs) >= self._max_runs:
             raise Overloaded(
                 f"This server is at its limit of {self._max_runs} runs at once. Try again shortly."
             )
-        accepted: asyncio.Future[Receipt | Exception] = asyncio.get_running_loop().create_future()
-        self._launch(Job(self.feed, submission, accepted.set_result), accepted)
+        accepted: asyncio.Future[int | Exception] = asyncio.get_running_loop().create_future()
+        job = Job(self.feed, submission)
+        self._launch(job, job.run(accepted.set_result), accepted)
         outcome = await asyncio.shield(accepted)
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome
+        return Receipt(outcome)
 
     async def cancel(self, user_id: str, session_id: str) -> bool:
         return await self.runner.cancel_run_async(user_id=user_id, session_id=session_id)
@@ -69,45 +69,25 @@ class LocalDispatcher:
             self._recovery = None
             recovery.cancel()
             await asyncio.wait([recovery])
-        # Not `Runner.drain`, which would miss a job that has yet to reach the runner.
-        for job in self._jobs.values():
-            job.control.request_drain()
-        await self._settle(timeout)
-        for job in self._jobs.values():
-            job.stop("stalled")
-        await self._settle(None)
+        await self._jobs.drain(timeout)
         self.feed.close()
 
-    async def _settle(self, timeout: float | None) -> None:
-        if self._jobs:
-            await asyncio.wait(self._jobs, timeout=timeout)
+    def _launch(
+        self,
+        job: Job,
+        work: Coroutine[None, None, None],
+        accepted: "asyncio.Future[int | Exception] | None" = None,
+    ) -> None:
+        async def run() -> None:
+            try:
+                await work
+            except Exception as error:
+                if accepted and not accepted.done():
+                    accepted.set_result(error)
+                elif not isinstance(error, SessionBusy):
+                    job.log("was cut off", error)
 
-    def _launch(self, job: Job, accepted: "asyncio.Future[Receipt | Exception] | None" = None) -> None:
-        task = asyncio.create_task(self._run(job, accepted))
-        self._jobs[task] = job
-        task.add_done_callback(self._jobs.pop)
-
-    async def _run(self, job: Job, accepted: "asyncio.Future[Receipt | Exception] | None") -> None:
-        try:
-            await job.run()
-        except Exception as error:
-            if accepted and not accepted.done():
-                accepted.set_result(error)
-            elif not isinstance(error, SessionBusy | SessionNotFound):
-                self._report(job, error)
-
-    def _report(self, job: Job, error: Exception) -> None:
-        cause = error.cause if isinstance(error, RunFailed) else error
-        logger.error(
-            "The run of session %r of user %r failed: %s",
-            job.key.session_id,
-            job.key.user_id,
-            describe(error),
-            exc_info=None if isinstance(cause, PlaitError) else cause,
-        )
-        if job.ending and job.ending[0].seq is None:
-            # The failure could not be stored, so followers would wait for ever.
-            self.feed.tell(job.key, Note(0, job.ending[0]))
+        self._jobs.add(job.driver, asyncio.create_task(run()))
 
     async def _recover(self) -> None:
         """A crashed run shows only when its lease has lapsed, and a peer may crash at any time."""
@@ -123,16 +103,16 @@ class LocalDispatcher:
             await asyncio.sleep(min(self.runner.lease_seconds / 4, 5))
 
     async def _take_over_stalled(self) -> None:
-        runner, cursor = self.runner, None
+        app, cursor = self._app, None
         while True:
-            page = await runner.session_service.list_sessions(
-                app_name=runner.app_name, status="stalled", cursor=cursor
-            )
-            here = {job.key for job in self._jobs.values()}
+            page = await app.sessions.list_sessions(app_name=app.name, status="stalled", cursor=cursor)
             for session in page:
-                submission = Submission(user_id=session.user_id, session_id=session.id)
-                job = Job(self.feed, submission, takeover=True)
-                if job.key not in here and len(self._jobs) < self._max_runs:
-                    self._launch(job)
+                inbox = app.inbox(session.user_id, session.id)
+                row = await app.storage.read(inbox.key)
+                work = next_work(row, await inbox.queue()) if row else None
+                submission = row and work and await inbox.submission_for(work, row)
+                if submission and inbox.key not in self._jobs and len(self._jobs) < self._max_runs:
+                    job = Job(self.feed, submission, work)
+                    self._launch(job, job.run_due())
             if (cursor := page.next_cursor) is None:
                 return

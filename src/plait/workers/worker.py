@@ -4,11 +4,11 @@ import asyncio
 from datetime import timedelta
 from typing import Self
 
-from plait.context.run import check_count
-from plait.errors import InvalidArgument, needs_extra
+from plait.errors import InvalidArgument, check_count, needs_extra
 from plait.runners import Runner
+from plait.runners.runner import app_of
 from plait.workers.config import TemporalConfig, as_config
-from plait.workers.dispatch import Unavailable
+from plait.workers.errors import Unavailable
 
 DEFAULT_CONCURRENCY = 50
 DEFAULT_DRAIN_SECONDS = 20.0
@@ -35,12 +35,12 @@ class Worker:
         if not (isinstance(drain_seconds, int | float) and 0 <= drain_seconds <= 86400):
             raise InvalidArgument(f"drain_seconds must be from 0 to a day, not {drain_seconds!r}.")
         with needs_extra("temporal", "A worker"):
-            from plait.workers.activity import Visits
-            from plait.workers.link import Link
+            from plait.workers.activity import SessionActivity
+            from plait.workers.temporal import TemporalClient
 
         self._runner, self._concurrency, self._drain_seconds = runner, concurrency, drain_seconds
-        self._link = Link(as_config(temporal), runner)
-        self._visits = Visits(runner)
+        self._temporal = TemporalClient(as_config(temporal), runner.lease_seconds)
+        self._activity = SessionActivity(app_of(runner))
 
     async def __aenter__(self) -> Self:
         import temporalio.worker
@@ -48,14 +48,14 @@ class Worker:
         from plait.workers.workflow import SessionWorkflow
 
         runner = self._runner
-        client = await self._link.connect()
+        client = await self._temporal.connect()
         await runner.session_service.list_sessions(app_name=runner.app_name, limit=1)
-        self._visits.draining = False
+        self._activity.accept_work()
         self._worker = temporalio.worker.Worker(
             client,
-            task_queue=self._link.config.task_queue,
+            task_queue=self._temporal.config.task_queue,
             workflows=[SessionWorkflow],
-            activities=[self._visits.visit],
+            activities=[self._activity.run],
             max_concurrent_activities=self._concurrency,
             max_heartbeat_throttle_interval=timedelta(seconds=runner.lease_seconds / 3),
             # How long a workflow waits for the worker that last ran it, which may have died.
@@ -77,10 +77,10 @@ class Worker:
             ) from error
 
     async def __aexit__(self, *_: object) -> None:
-        self._visits.drain()
+        self._activity.drain()
         stopping = asyncio.ensure_future(self._worker.shutdown())
         # The SDK would wait for ever to report to a server that is away, which will time the tasks out.
         await asyncio.wait([stopping], timeout=self._drain_seconds)
-        await self._visits.stall()
+        await self._activity.stall()
         await asyncio.wait([stopping], timeout=_REPORT_SECONDS)
         stopping.cancel()

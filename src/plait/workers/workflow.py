@@ -1,11 +1,11 @@
-"""The workflow of a session: it has a worker visit until nothing is left to do.
+"""The workflow of a session: it runs one activity after another until nothing is left to do.
 
 It knows only the session's ids. What there is to do is in Plait's database, so a workflow that has
 ended, or was lost, is replaced by starting another.
 
 Histories are replayed by later releases, and releases work side by side during a deploy. So keep the
-names here, give a new field of a payload a default, and put any change in the order of commands behind
-`workflow.patched`. A change of `MAX_HISTORY_EVENTS` is one.
+names of the workflow, the activity, the signal and the fields, give a new field of a payload a default,
+and put any change in the order of commands behind `workflow.patched`. A change of `MAX_HISTORY_EVENTS` is one.
 """
 
 from contextlib import suppress
@@ -27,7 +27,7 @@ _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=t
 
 
 @dataclass(frozen=True)
-class Visit:
+class SessionRef:
     app_name: str
     user_id: str
     session_id: str
@@ -35,8 +35,8 @@ class Visit:
 
 
 @dataclass(frozen=True)
-class Visited:
-    """`due_in` is the seconds until the next visit, or `None` if only a submission can call for one."""
+class NextWake:
+    """`due_in` is the seconds until the next activity, or `None` if only a submission can call for one."""
 
     due_in: float | None = None
 
@@ -51,22 +51,22 @@ class SessionWorkflow:
         self._woken = True
 
     @workflow.run
-    async def run(self, visit: Visit) -> None:
+    async def run(self, session: SessionRef) -> None:
         while workflow.info().get_current_history_length() < MAX_HISTORY_EVENTS:
             self._woken = False
-            visited: Visited = await workflow.execute_activity(
+            next_wake: NextWake = await workflow.execute_activity(
                 ACTIVITY,
-                visit,
-                result_type=Visited,
+                session,
+                result_type=NextWake,
                 start_to_close_timeout=_LONGEST_TURN,
-                heartbeat_timeout=timedelta(seconds=visit.heartbeat_seconds),
+                heartbeat_timeout=timedelta(seconds=session.heartbeat_seconds),
                 retry_policy=_RETRY,
             )
             if self._woken:
                 continue
-            if visited.due_in is None:
+            if next_wake.due_in is None:
                 return
-            if visited.due_in:
+            if next_wake.due_in:
                 with suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self._woken, timeout=visited.due_in)
-        workflow.continue_as_new(visit)
+                    await workflow.wait_condition(lambda: self._woken, timeout=next_wake.due_in)
+        workflow.continue_as_new(session)

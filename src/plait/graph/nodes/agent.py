@@ -17,13 +17,15 @@ from plait.context.keys import (
     STATE_KEY_NODE_RESPONSES,
     STATE_KEY_USER_INPUT,
 )
-from plait.context.scope import Scope
 from plait.errors import GraphError
 from plait.events import Event
-from plait.graph import handed_back
 from plait.graph.mapper import InputMapper, OutputMapper, SubgraphResult
 from plait.graph.nodes.base import Node, NodeCall, answered
-from plait.graph.schema import StateSchema, Write
+from plait.graph.schema import StateSchema
+from plait.graph.updates import only_changes
+from plait.runtime.context import Scope
+from plait.runtime.failures import contained
+from plait.runtime.state import Write
 from plait.sessions.snapshot import Snapshot
 from plait.tools import BaseToolset
 
@@ -50,17 +52,17 @@ class AgentNode(Node):
                 raise GraphError(f"its {name} must be a function, such as one of StateMapper's.")
 
     async def run(self, call: NodeCall) -> Any:
-        parent = call.scope
+        actor = call.scope.actor
         scope = self.agent._scope_within(
-            parent,
-            state=await self._child_state(parent),
-            agent_id=parent.agent_id,
-            shares_history=parent.shares_history and not self.isolated_messages,
-            branch=".".join(filter(None, (parent.branch, self.event_scope, self.agent.name))),
+            call.scope,
+            state=await self._child_state(call.scope),
+            agent_id=actor.agent_id,
+            shares_history=actor.shares_history and not self.isolated_messages,
+            branch=".".join(filter(None, (actor.branch, self.event_scope, self.agent.name))),
         )
         async with _calling_back(call, scope):
             result = await self.agent._invoke(scope)
-        parent.attempt.answered_by, parent.attempt.truncated = result.author, result.truncated
+        call.answered_by, call.truncated = result.author, result.truncated
         mapped = await self._mapped(call, result) if self.output_mapper else self._unmapped(call, result)
         command = result.command or (mapped if isinstance(mapped, Command) else None)
         writes: list[Write] = []
@@ -72,8 +74,8 @@ class AgentNode(Node):
         return replace(command, update=merged) if command else merged
 
     async def _child_state(self, parent: Scope) -> dict[str, Any]:
-        given = state = parent.state
-        shown = parent.snapshot(state)
+        given = state = parent.state.base
+        shown = parent.state.snapshot(state)
         if self.input_mapper:
             given = await resolve(self.input_mapper(shown))
         if not isinstance(given, Mapping):
@@ -82,10 +84,12 @@ class AgentNode(Node):
         if self.input_from_last_response and state.get(STATE_KEY_LAST_RESPONSE):
             child[STATE_KEY_USER_INPUT] = state[STATE_KEY_LAST_RESPONSE]
         messages = state.get(STATE_KEY_MESSAGES, [])
-        if child.get(STATE_KEY_MESSAGES) is shown.copies.get(STATE_KEY_MESSAGES):
+        if STATE_KEY_MESSAGES not in child or child[STATE_KEY_MESSAGES] is shown.copies.get(
+            STATE_KEY_MESSAGES
+        ):
             # The mapper left the history out, or passed it on as it was.
             child[STATE_KEY_MESSAGES] = messages
-        if child.setdefault(STATE_KEY_MESSAGES, messages) is messages and self.isolated_messages:
+        if child[STATE_KEY_MESSAGES] is messages and self.isolated_messages:
             # The user's images go with the user's text, and not with some other input.
             start = history.turn_start(messages)
             same = start is not None and history.input_text(messages[start]) == child.get(
@@ -96,14 +100,14 @@ class AgentNode(Node):
 
     async def _mapped(self, call: NodeCall, result: AgentResult) -> Any:
         assert self.output_mapper is not None
-        final = call.scope.snapshot(result.state)
+        final = call.scope.state.snapshot(result.state)
         outcome = SubgraphResult(result.text or "", final, result.structured)
         mapped = await resolve(self.output_mapper(call.state, outcome))
         update = mapped.update if isinstance(mapped, Command) else mapped
         if not isinstance(update, Mapping | None):
             raise GraphError(f"The output_mapper returned {type(update).__name__}. It must return a dict.")
         if update and isinstance(call.state, Snapshot):
-            update = handed_back.changes(update, call.state, self.schema)
+            update = only_changes(update, call.state, self.schema)
         if update and update.get(STATE_KEY_MESSAGES, ()) is final.copies.get(STATE_KEY_MESSAGES):
             # The child's whole history, of which the parent gets the reply anyway.
             update = {key: value for key, value in update.items() if key != STATE_KEY_MESSAGES}
@@ -136,12 +140,13 @@ async def _calling_back(call: NodeCall, scope: Scope) -> AsyncIterator[None]:
     async def pass_on() -> None:
         while event := await events.get():
             for callback in call.callbacks.agent_event:
-                await resolve(callback(call.callback_ctx, call.state, event))
+                with contained:
+                    await resolve(callback(call.callback_ctx, call.state, event))
 
-    scope.listeners += (events.put_nowait,)
     task = asyncio.create_task(pass_on())
     try:
-        yield
+        with scope.listening(events.put_nowait):
+            yield
     except asyncio.CancelledError:
         task.cancel()
         raise

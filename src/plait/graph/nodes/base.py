@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from plait.context.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_NODE_RESPONSES, STATE_KEY_NODE_STRUCTURED
-from plait.context.scope import Scope
 from plait.graph.callbacks import NodeCallbackContext, NodeCallbacks
+from plait.runtime.context import Scope
 from plait.tools import BaseToolset
 
 
@@ -21,6 +21,9 @@ class NodeCall:
     callbacks: NodeCallbacks
     # Set if there are callbacks, or the node asks for it.
     callback_ctx: NodeCallbackContext | None = None
+    # Set by the node: who wrote its answer if it did not itself, and whether the token limit cut that short.
+    answered_by: str | None = None
+    truncated: bool = False
 
 
 class Node(ABC):

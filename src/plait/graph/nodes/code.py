@@ -11,8 +11,8 @@ from plait.code_executors.base import check_language
 from plait.context.callables import resolve
 from plait.errors import CodeExecutionError, InvalidArgument, suggest
 from plait.graph.nodes.base import Node, NodeCall, answered
+from plait.runtime.step import Step
 
-_RESULT = "result"
 _OUTPUT_SHOWN = 4000
 
 
@@ -41,34 +41,16 @@ class CodeNode(Node):
         self.language = check_language(language)
 
     async def run(self, call: NodeCall) -> Any:
-        # From the journal if it is there: a callback that fails or pauses must not make the script run again.
-        details = call.scope.recall(_RESULT) or await self._execute(call)
+        details = await _Script(self, call).run()
         return answered(call.name, details["stdout"], structured=details)
 
-    async def _execute(self, call: NodeCall) -> dict[str, Any]:
-        result = await self.executor.execute(self.code, self.language, await self._stdin(call))
-        if result.timed_out or result.exit_code:
-            ending = (
-                "timed out, and was killed"
-                if result.timed_out
-                else f"failed with exit code {result.exit_code}"
-            )
-            stream, output = ("stderr", result.stderr) if result.stderr.strip() else ("stdout", result.stdout)
-            shown = f" Its {stream} ends with:\n{output.strip()[-_OUTPUT_SHOWN:]}" if output.strip() else ""
-            raise CodeExecutionError(f"The script {ending}.{shown}")
-        details = {"stdout": result.stdout, "stderr": result.stderr, "exit_code": result.exit_code}
-        if call.callbacks.after_node:
-            call.scope.remember(_RESULT, details, "The script's output")
-            await call.scope.run.ledger.commit()
-        return details
-
-    async def _stdin(self, call: NodeCall) -> str:
+    async def stdin(self, call: NodeCall) -> str:
         if self.inputs is None:
             return ""
         if callable(self.inputs):
             data = await resolve(self.inputs(call.state))
         else:
-            state = call.scope.visible_state()
+            state = call.scope.state.current()
             for key in self.inputs:
                 if key not in state:
                     raise InvalidArgument(
@@ -79,3 +61,28 @@ class CodeNode(Node):
             return json.dumps(to_jsonable_python(data, bytes_mode="base64"), ensure_ascii=False) + "\n"
         except (PydanticSerializationError, ValueError) as error:
             raise InvalidArgument(f"The script's inputs must be convertible to JSON: {error}") from None
+
+
+class _Script(Step[dict[str, Any]]):
+    has_effects = True
+    what = "The script's output"
+
+    def __init__(self, node: CodeNode, call: NodeCall) -> None:
+        super().__init__(call.scope, "result")
+        self._node, self._call = node, call
+
+    async def perform(self) -> dict[str, Any]:
+        result = await self.call(await self._node.stdin(self._call))
+        if result.timed_out or result.exit_code:
+            ending = (
+                "timed out, and was killed"
+                if result.timed_out
+                else f"failed with exit code {result.exit_code}"
+            )
+            stream, output = ("stderr", result.stderr) if result.stderr.strip() else ("stdout", result.stdout)
+            shown = f" Its {stream} ends with:\n{output.strip()[-_OUTPUT_SHOWN:]}" if output.strip() else ""
+            raise CodeExecutionError(f"The script {ending}.{shown}")
+        return {"stdout": result.stdout, "stderr": result.stderr, "exit_code": result.exit_code}
+
+    async def act(self, *args: Any) -> Any:
+        return await self._node.executor.execute(self._node.code, self._node.language, *args)

@@ -7,6 +7,7 @@ from typing import Any
 from plait.context import InvocationContext
 from plait.context.callables import annotations_of, is_async, names_class, resolve
 from plait.context.invocation import context_for
+from plait.context.memory import memory_of
 from plait.errors import GraphError, suggest
 from plait.graph.callbacks import NodeCallbackContext, NodeCallbacks
 from plait.graph.nodes.base import Node, NodeCall
@@ -67,7 +68,11 @@ class Injected:
                     value = await context_for(scope)
                 case "memory":
                     optional = parameter.default is not parameter.empty
-                    value = parameter.default if optional and scope.run.memory is None else scope.memory()
+                    value = (
+                        parameter.default
+                        if optional and scope.run.settings.memory is None
+                        else memory_of(scope)
+                    )
                 case _:
                     value = extra[what] if what in extra else getattr(call, what)
             if parameter.kind is parameter.POSITIONAL_ONLY:

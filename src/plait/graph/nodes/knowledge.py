@@ -1,12 +1,14 @@
 """A node that searches for passages."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from plait.context.callables import resolve
 from plait.errors import InvalidArgument
 from plait.graph.nodes.base import Node, NodeCall, answered
 from plait.knowledge import LangchainKnowledgeSearchTool, Passage
+from plait.runtime.step import call_step
 
 
 class KnowledgeNode(Node):
@@ -23,7 +25,8 @@ class KnowledgeNode(Node):
 
     async def run(self, call: NodeCall) -> Any:
         query = self.query if isinstance(self.query, str) else await resolve(self.query(call.state))
-        passages = await self.tool.search(query, call.scope.run.key.user_id)
+        search = partial(self.tool.search, query, call.scope.run.key.user_id)
+        passages = await call_step(call.scope, "passages", search)
         text = "\n\n".join(_cite(number, passage) for number, passage in enumerate(passages, 1))
         found = {"documents": passages}
         return answered(call.name, text, found, found)

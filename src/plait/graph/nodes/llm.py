@@ -18,7 +18,7 @@ class LlmNode(Node):
     async def run(self, call: NodeCall) -> Any:
         reply = await self.loop.run(call.scope)
         assert reply.answer is not None
-        call.scope.attempt.truncated = reply.answer.truncated
+        call.truncated = reply.answer.truncated
         update = answered(call.name, reply.answer.content.get_text(), structured=reply.structured)
         update |= {STATE_KEY_MESSAGES: reply.messages, STATE_KEY_LAST_RESPONSE_ID: reply.answer.id}
         if reply.last_tool_response is not None:

@@ -8,16 +8,18 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from plait.agents import prompts
-from plait.agents.tool_round import ToolCall
+from plait.agents.tool_call import ToolStep
 from plait.context.keys import STATE_KEY_NODE_RESPONSES
-from plait.errors import GraphError, InvalidArgument, suggest
+from plait.errors import GraphError, InvalidArgument, describe, suggest
+from plait.events import ExecutionPhase
 from plait.graph.nodes.base import Node, NodeCall, answered
+from plait.jsonable import as_text
+from plait.runtime.context import Scope
 from plait.schemas import Mismatch, Schema
-from plait.tools import BaseToolset, MCPToolset
+from plait.tools import BaseTool, BaseToolset, MCPToolset
 from plait.types import FunctionCall
 
 _ANY_JSON = Schema({})
-_RESULT = "result"
 
 
 class McpNode(Node):
@@ -39,28 +41,16 @@ class McpNode(Node):
         return [self.toolset]
 
     async def run(self, call: NodeCall) -> Any:
-        # From the journal if it is there: a callback that fails or pauses must not make the tool run again.
-        text, structured = call.scope.recall(_RESULT) or await call.scope.see_through(self._call(call))
+        request = FunctionCall(id=call.scope.idempotency_key, name=self.tool_name, args=self._arguments(call))
+        text, structured = await _McpCall(call.scope, request, self.toolset).run()
         update = answered(call.name, text, structured=structured)
         with suppress(ValueError, RecursionError):
             # `int` refuses NaN and Infinity, which are words and not JSON.
             update[STATE_KEY_NODE_RESPONSES] = {call.name: json.loads(text, parse_constant=int)}
         return update
 
-    async def _call(self, call: NodeCall) -> list[Any]:
-        args = self._arguments(call)
-        tool = await self.toolset.get_tool(self.tool_name)
-        request = ToolCall(FunctionCall(name=tool.name, args=args), {tool.name: tool}, call.scope, "#0")
-        result = await tool.send(request.permitted_args())
-        done = [result.text, result.structured]
-        call.scope.remember(_RESULT, done, "The result")
-        # With no callback to wait for, the node's own commit follows at once.
-        if call.callbacks.after_node:
-            await call.scope.run.ledger.commit()
-        return done
-
     def _arguments(self, call: NodeCall) -> dict[str, Any]:
-        responses = call.scope.visible_state().get(STATE_KEY_NODE_RESPONSES) or {}
+        responses = call.scope.state.current().get(STATE_KEY_NODE_RESPONSES) or {}
         place = f"node_responses[{self.source!r}]"
         if self.source not in responses:
             raise InvalidArgument(
@@ -78,3 +68,33 @@ class McpNode(Node):
                 f"but {place} is {given!r:.200}."
             )
         return args
+
+
+class _McpCall(ToolStep[list[Any]]):
+    """Its result is the tool's text and its structured content. No model reads a failure, so that fails the node."""
+
+    def __init__(self, scope: Scope, request: FunctionCall, toolset: MCPToolset) -> None:
+        super().__init__(scope, scope.child("#0"), request)
+        self._toolset = toolset
+
+    async def find_tool(self) -> BaseTool:
+        return await self._toolset.get_tool(self.request.name)
+
+    def checked(self, tool: BaseTool, args: dict[str, Any]) -> dict[str, Any]:
+        # They are a program's, in which a wrong type is a fault to report and not a slip to mend.
+        tool.check(args)
+        return args
+
+    async def act(self, *args: Any) -> list[Any]:
+        result = await args[0].send(self.args)
+        return [result.text, result.structured]
+
+    def shown(self, result: list[Any]) -> Any:
+        return result[0] if result[1] is None else result[1]
+
+    def on_error(self, error: Exception) -> list[Any]:
+        self.report(ExecutionPhase.ERROR, error=describe(error))
+        raise error
+
+    def on_stored(self, result: list[Any]) -> None:
+        self.report(ExecutionPhase.COMPLETE, output_result=as_text(self.shown(result)))

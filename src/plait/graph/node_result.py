@@ -1,10 +1,10 @@
-"""What a finished node came to, as the journal keeps it until its step is in a checkpoint."""
+"""The result of a finished node, as the journal keeps it until its step is in a checkpoint."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from plait.graph.routing import Target
-from plait.graph.schema import Write
+from plait.runtime.state import Write
 from plait.sessions.blobs import Tag, Tree
 from plait.sessions.codec import Codec
 
@@ -21,7 +21,9 @@ class Answer(NamedTuple):
 
 
 @dataclass(slots=True)
-class Outcome:
+class NodeResult:
+    """The names of these fields are stored."""
+
     node: str
     # The place of the `Send` that led to the node, if one did.
     place: int | None
@@ -42,8 +44,7 @@ class Outcome:
 
     @property
     def order(self) -> tuple[int, str]:
-        """The order in which LangGraph applies the writes of a step."""
-        return (-1 if self.place is None else self.place, self.node)
+        return order(self.node, self.place)
 
     def encode(self, codec: Codec) -> dict[str, Tree]:
         return {
@@ -68,6 +69,11 @@ class Outcome:
 def segment(node: str, place: int | None) -> str:
     """A node's part of a path."""
     return node if place is None else f"{node}|{place}"
+
+
+def order(node: str, place: int | None) -> tuple[int, str]:
+    """Sorts the nodes of a step as LangGraph does when it applies their writes."""
+    return (-1 if place is None else place, node)
 
 
 def encode_targets(goto: list[Target], codec: Codec) -> Tree:

@@ -1,6 +1,5 @@
 """Pausing a run for an answer."""
 
-import asyncio
 import json
 import time
 from datetime import timedelta
@@ -8,27 +7,23 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from plait.context.scope import Scope, current_scope
 from plait.errors import GraphError, InvalidArgument, StateError
+from plait.runtime.context import Paused, Scope, current_scope
 from plait.schemas import Mismatch, Schema
 from plait.sessions.blobs import digest
-from plait.sessions.head import Question
+from plait.sessions.head import OpenInterrupt
 
 T = TypeVar("T")
 
 MAX_PAYLOAD_BYTES = 2**20
 
 
-class Paused(BaseException):
-    """Unwinds a node that waits for an answer. It is no `Exception`, so that no handler takes it for one."""
-
-
-def answer_key(question_id: str) -> str:
-    return f"answer {question_id}"
+def answer_key(interrupt_id: str) -> str:
+    return f"answer {interrupt_id}"
 
 
 class Expiry(NamedTuple):
-    """How long a question stays open, and its answer after that."""
+    """How long an interrupt stays open, and its answer after that."""
 
     seconds: float
     default: dict[str, Any]
@@ -46,7 +41,7 @@ def checked_expiry(deadline: object, default: object, schema: Schema | None) -> 
         if schema:
             schema.validate(answer)
     except Mismatch as error:
-        raise InvalidArgument(f"The default answer doesn't fit the question's schema: {error}") from None
+        raise InvalidArgument(f"The default answer doesn't fit the interrupt's schema: {error}") from None
     return Expiry(deadline.total_seconds(), answer)
 
 
@@ -82,8 +77,8 @@ def interrupt(payload: Any, *, response_schema: Any = None, deadline: Any = None
             "interrupt() works only in a node, an agent or a tool that a Runner runs, not in a router."
         )
     shown = _as_json(payload, "payload")
-    # Tasks that a node starts may ask in another order next time, so their questions go by content.
-    series = "question" if _is_owner(scope) else f"question {digest(json.dumps(shown, sort_keys=True))}"
+    # Tasks that a node starts may ask in another order next time, so their interrupts are known by their payload.
+    series = "question" if scope.is_sequential() else f"question {digest(json.dumps(shown, sort_keys=True))}"
     schema = None if response_schema is None else Schema(response_schema).checked()
     expiry = checked_expiry(deadline, default, schema)
     while True:
@@ -104,24 +99,24 @@ def ask(
     tool: str | None = None,
     expiry: Expiry | None = None,
 ) -> dict[str, Any]:
-    """The answer to this scope's question `key`. Raises `Paused` if there is none yet."""
-    question_id = scope.run.unique(f"{scope.path} {key}")
+    """The answer to this scope's interrupt `key`. Raises `Paused` if there is none yet."""
+    run, attempt = scope.run, scope.attempt
+    interrupt_id = run.unique(f"{scope.path} {key}")
     # The answer is to what the model has said, and must never be taken for one to another reply.
-    scope.attempt.suspects = []
-    answer: dict[str, Any] | None = scope.recall(answer_key(question_id))
+    attempt.keep_steps()
+    answer: dict[str, Any] | None = scope.load(answer_key(interrupt_id))
     if answer is not None:
         return answer
-    if scope.attempt.failed:
+    if attempt.has_failed:
         # A thread that outlived its attempt. Nothing would read the answer.
         raise Paused
-    attempt, earlier = scope.attempt, scope.run.head.questions.get(question_id)
-    now = time.time()
-    # A person may be looking at the question, so it stays as it was first shown.
-    scope.run.asked[question_id] = (
-        Question.load(earlier)
+    # A person may be looking at the interrupt, so it stays as it was first shown.
+    earlier, now = run.head.questions.get(interrupt_id), time.time()
+    run.open_interrupt(
+        OpenInterrupt.load(earlier)
         if earlier
-        else Question(
-            id=question_id,
+        else OpenInterrupt(
+            id=interrupt_id,
             payload=payload,
             node_id=attempt.node_id,
             response_schema=schema,
@@ -130,26 +125,17 @@ def ask(
             default=expiry.default if expiry else None,
             path=scope.path,
             node_type=attempt.node_type,
-            author=scope.author,
-            branch=scope.branch,
+            author=scope.actor.author,
+            branch=scope.actor.branch,
             tool=tool,
         )
     )
-    attempt.paused = True
-    raise Paused
+    raise attempt.pause()
 
 
 def was_asked(scope: Scope, key: str) -> bool:
-    question_id = scope.run.unique(f"{scope.path} {key}")
-    return question_id in scope.run.head.questions or scope.recall(answer_key(question_id)) is not None
-
-
-def _is_owner(scope: Scope) -> bool:
-    try:
-        return asyncio.current_task() is scope.owner
-    except RuntimeError:
-        # A thread: the one in which a sync tool runs, or else one of any number that a node started.
-        return scope.path.rpartition("/")[2].startswith("#")
+    interrupt_id = scope.run.unique(f"{scope.path} {key}")
+    return interrupt_id in scope.run.head.questions or scope.load(answer_key(interrupt_id)) is not None
 
 
 def _as_json(payload: Any, what: str) -> dict[str, Any]:

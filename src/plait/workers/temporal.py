@@ -13,28 +13,27 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, GetSyste
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode, TLSConfig
 
+from plait.decoding import decode
 from plait.errors import InvalidArgument
-from plait.runners import Runner
 from plait.sessions.blobs import digest
 from plait.storage.base import SessionKey
 from plait.workers.config import TemporalConfig
-from plait.workers.dispatch import Unavailable
-from plait.workers.fleet_run import NoWorker
-from plait.workers.workflow import UNKNOWN_APP, WAKE, WORKFLOW, Visit
+from plait.workers.errors import NoWorker, Unavailable
+from plait.workers.workflow import UNKNOWN_APP, WAKE, WORKFLOW, SessionRef
 
 _CALL_SECONDS = 10
 _RETRY = RetryConfig(max_elapsed_time_millis=2000)
 # Fewer may be a deploy that is under way, or a restart of the database.
-_FAILED_VISITS = 3
+_FAILED_ATTEMPTS = 3
 
 
-class Link:
-    """Connects on first use. A silent worker is given up after the runner's `lease_seconds`."""
+class TemporalClient:
+    """Connects on first use. A silent worker is given up after `lease_seconds`."""
 
-    def __init__(self, config: TemporalConfig, runner: Runner) -> None:
+    def __init__(self, config: TemporalConfig, lease_seconds: float) -> None:
         self.config = config
         self._tls = _tls(config)
-        self._heartbeat_seconds = max(runner.lease_seconds, 1.0)
+        self._heartbeat_seconds = max(lease_seconds, 1.0)
         self._client: Client | None = None
 
     async def connect(self) -> Client:
@@ -44,21 +43,21 @@ class Link:
         return client
 
     async def wake(self, key: SessionKey) -> None:
-        """Have a worker visit the session, after any visit that is under way."""
+        """Have a worker look at the session's inbox, after any activity that is under way."""
         async with self._calling() as client:
             await client.start_workflow(
                 WORKFLOW,
-                Visit(*key, self._heartbeat_seconds),
+                SessionRef(*key, self._heartbeat_seconds),
                 id=self.workflow_id(key),
                 task_queue=self.config.task_queue,
                 task_timeout=timedelta(seconds=min(self._heartbeat_seconds, 10)),
                 start_signal=WAKE,
             )
 
-    async def nudge(self, key: SessionKey, *, complain: bool = False) -> bool:
-        """`wake`, unless a visit is due already, so that repeats don't grow the history. Says if it woke.
+    async def wake_if_idle(self, key: SessionKey, *, check_workers: bool = False) -> bool:
+        """`wake`, unless an activity is pending, so that repeats don't grow the history. Says if it woke.
 
-        With `complain`, raises `NoWorker` if that visit keeps failing.
+        With `check_workers`, raises `NoWorker` if that activity keeps failing.
         """
         async with self._calling() as client:
             try:
@@ -69,9 +68,9 @@ class Link:
                 found = None
         if found and found.status is WorkflowExecutionStatus.RUNNING:
             pending = found.raw_description
-            for visit in pending.pending_activities:
-                if complain and visit.attempt > _FAILED_VISITS:
-                    _complain(visit.last_failure, key)
+            for activity in pending.pending_activities:
+                if check_workers and activity.attempt > _FAILED_ATTEMPTS:
+                    _raise_no_worker(activity.last_failure, key)
             if pending.pending_activities or pending.HasField("pending_workflow_task"):
                 return False
         await self.wake(key)
@@ -121,7 +120,7 @@ class Link:
         return Unavailable(f"Temporal at {config.address} {problem} ({detail[:300]}). {advice}")
 
 
-def _complain(failure: Failure, key: SessionKey) -> None:
+def _raise_no_worker(failure: Failure, key: SessionKey) -> None:
     kind = failure.application_failure_info.type
     if kind == UNKNOWN_APP:
         raise NoWorker(f"{failure.message} The run is kept until such a worker starts.")
@@ -147,11 +146,11 @@ def _pem(path: str | Path | None) -> bytes | None:
     if path is None:
         return None
     try:
-        data = Path(path).expanduser().read_bytes()
+        text = decode(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise InvalidArgument(f"The TLS file {str(path)!r} can't be read: {error.strerror}.") from None
-    # Windows tools may save UTF-16, or a byte order mark.
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    except InvalidArgument:
+        text = ""
     if "-----BEGIN " not in text:
         raise InvalidArgument(f"The TLS file {str(path)!r} is not in PEM format.")
     return "".join(f"{line.strip()}\n" for line in text.splitlines()).encode()

@@ -14,13 +14,15 @@ from langgraph.checkpoint.base import (
 )
 
 from plait.errors import InvalidArgument
+from plait.graph.engine.checkpoints import Checkpoints
+from plait.graph.engine.sends import hide_timeouts
 from plait.sessions.head import is_state_key
 from plait.sessions.leases import Leases
-from plait.sessions.thread import Record, Thread
+from plait.sessions.records import SENDS, Record
 from plait.storage.base import SessionKey
 
-# The key of a run's `Thread` in LangGraph's `configurable`.
-THREAD = "__plait_thread"
+# The key of a run's `Checkpoints` in LangGraph's `configurable`.
+CHECKPOINTS = "__plait_checkpoints"
 # What a run gives LangGraph as its `thread_id`.
 RUN = "__plait_run"
 
@@ -28,10 +30,10 @@ _CHECKPOINT_KEYS = Checkpoint.__annotations__.keys() - {"channel_values"}
 
 
 class Checkpointer(BaseCheckpointSaver[int]):
-    """A run brings its own thread, under the lease that it holds.
+    """A run brings its own `Checkpoints`, under the lease that it holds.
 
     Any other call takes the lease for as long as it lasts, on the session of `owner`, an app and a
-    user, that has the thread's id.
+    user, that has LangGraph's `thread_id` for its id.
     """
 
     def __init__(self, leases: Leases | None = None, owner: tuple[str, str] = ("", "")) -> None:
@@ -43,28 +45,32 @@ class Checkpointer(BaseCheckpointSaver[int]):
             raise InvalidArgument("Run a compiled graph through GraphAgent and Runner.")
         return self._leases
 
-    def _thread(self, config: RunnableConfig | None) -> AbstractAsyncContextManager[Thread]:
+    def _checkpoints(self, config: RunnableConfig | None) -> AbstractAsyncContextManager[Checkpoints]:
         settings = (config or {}).get("configurable", {})
-        if THREAD in settings:
-            return nullcontext(settings[THREAD])
+        if CHECKPOINTS in settings:
+            return nullcontext(settings[CHECKPOINTS])
         if "thread_id" not in settings:
             raise InvalidArgument("The checkpointer needs a thread_id.")
         return self._leased(settings)
 
     @asynccontextmanager
-    async def _leased(self, settings: dict[str, Any]) -> AsyncIterator[Thread]:
+    async def _leased(self, settings: dict[str, Any]) -> AsyncIterator[Checkpoints]:
         key = SessionKey(*self._owner, str(settings["thread_id"]))
-        async with self._sessions().hold(key, create=True) as ledger:
-            await ledger.load_journal()
-            yield Thread(ledger, ledger.codec, namespace=settings.get("checkpoint_ns", ""))
-            await ledger.release()
+        async with self._sessions().hold(key, create=True) as writer:
+            await writer.load_journal()
+            yield Checkpoints(writer, writer.codec, namespace=settings.get("checkpoint_ns", ""))
+            await writer.release()
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        if _is_guest(config):
+        if _is_users_graph(config):
             return None
-        async with self._thread(config) as thread:
-            await thread.load(config["configurable"].get("checkpoint_id"))
-            return _as_tuple(config, thread, thread.record, thread.channels) if thread.record else None
+        async with self._checkpoints(config) as checkpoints:
+            await checkpoints.load(config["configurable"].get("checkpoint_id"))
+            return (
+                _as_tuple(config, checkpoints, checkpoints.record, checkpoints.channels)
+                if checkpoints.record
+                else None
+            )
 
     async def alist(
         self,
@@ -76,11 +82,11 @@ class Checkpointer(BaseCheckpointSaver[int]):
     ) -> AsyncIterator[CheckpointTuple]:
         found: list[CheckpointTuple] = []
         config = config or {}
-        if _is_guest(config):
+        if _is_users_graph(config):
             return
-        async with self._thread(config) as thread:
+        async with self._checkpoints(config) as checkpoints:
             settings = config["configurable"]
-            async for record in thread.records():
+            async for record in checkpoints.records():
                 if len(found) == limit:
                     break
                 if (
@@ -89,7 +95,9 @@ class Checkpointer(BaseCheckpointSaver[int]):
                     and (before is None or record["id"] < before["configurable"]["checkpoint_id"])
                     and all(record["metadata"].get(key) == value for key, value in (filter or {}).items())
                 ):
-                    found.append(_as_tuple(config, thread, record, await thread.decode(record["values"])))
+                    found.append(
+                        _as_tuple(config, checkpoints, record, await checkpoints.decode(record["values"]))
+                    )
         for checkpoint in found:
             yield checkpoint
 
@@ -100,43 +108,43 @@ class Checkpointer(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        if _is_guest(config):
+        if _is_users_graph(config):
             return _config(config, config["configurable"]["checkpoint_ns"], checkpoint["id"])
         parent = config["configurable"].get("checkpoint_id")
-        async with self._thread(config) as thread:
+        async with self._checkpoints(config) as checkpoints:
             if parent:
-                await thread.load(parent)
-            ran = bool(thread.ran)
-            thread.save(checkpoint, metadata, new_versions, parent)
-            ledger = thread.ledger
+                await checkpoints.load(parent)
+            ran = checkpoints.has_finished_nodes
+            checkpoints.save(checkpoint, metadata, new_versions, parent)
+            writer = checkpoints.writer
             if not ran or all(map(is_state_key, checkpoint.get("updated_channels") or ())):
                 # No node has run yet, or none follows, so this checkpoint can share the next commit.
-                ledger.commit_eventually()
-            elif ledger.durability == "sync":
-                await ledger.commit()
+                writer.commit_after_linger()
             else:
-                ledger.commit_soon()
-            return _config(config, thread.namespace, checkpoint["id"])
+                await writer.commit_checkpoint()
+            return _config(config, checkpoints.namespace, checkpoint["id"])
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        if _is_guest(config):
+        if _is_users_graph(config):
             return
         checkpoint_id = config["configurable"]["checkpoint_id"]
-        async with self._thread(config) as thread:
-            if task_id not in thread.journaled_tasks and await thread.load(checkpoint_id):
-                thread.save_writes(checkpoint_id, task_id, writes)
-                thread.ledger.commit_soon()
+        async with self._checkpoints(config) as checkpoints:
+            if checkpoints.needs_writes(task_id) and await checkpoints.load(checkpoint_id):
+                checkpoints.save_writes(checkpoint_id, task_id, writes)
+                checkpoints.writer.commit_in_background()
 
     async def adelete_thread(self, thread_id: str) -> None:
         await self._sessions().storage.delete(SessionKey(*self._owner, thread_id))
 
 
-def _is_guest(config: RunnableConfig) -> bool:
+def _is_users_graph(config: RunnableConfig) -> bool:
     """Whether a user's node or tool calls a LangGraph graph, which inherits this checkpointer. It stores nothing."""
     settings = config.get("configurable", {})
-    return bool(settings.get("checkpoint_ns")) and (THREAD in settings or settings.get("thread_id") == RUN)
+    return bool(settings.get("checkpoint_ns")) and (
+        CHECKPOINTS in settings or settings.get("thread_id") == RUN
+    )
 
 
 def _config(config: RunnableConfig, namespace: str, checkpoint_id: str) -> RunnableConfig:
@@ -147,11 +155,13 @@ def _config(config: RunnableConfig, namespace: str, checkpoint_id: str) -> Runna
 
 
 def _as_tuple(
-    config: RunnableConfig, thread: Thread, record: Record, values: dict[str, Any]
+    config: RunnableConfig, checkpoints: Checkpoints, record: Record, values: dict[str, Any]
 ) -> CheckpointTuple:
     checkpoint = {key: record[key] for key in _CHECKPOINT_KEYS if key in record}
     # LangGraph changes these in place.
     checkpoint["channel_values"] = dict(values)
+    if values.get(SENDS):
+        checkpoint["channel_values"][SENDS] = hide_timeouts(values[SENDS])
     checkpoint["channel_versions"] = dict(record["channel_versions"])
     namespace = record["namespace"]
     return CheckpointTuple(
@@ -159,5 +169,8 @@ def _as_tuple(
         checkpoint=cast(Checkpoint, checkpoint),
         metadata=record["metadata"],
         parent_config=_config(config, namespace, record["parent"]) if record["parent"] else None,
-        pending_writes=thread.writes(record),
+        pending_writes=[
+            (task, channel, hide_timeouts([value])[0] if channel == SENDS else value)
+            for task, channel, value in checkpoints.writes(record)
+        ],
     )

@@ -17,7 +17,7 @@ _PACKED_BYTES = 400
 
 
 @dataclass(slots=True)
-class Warm:
+class SessionCache:
     """Everything here is named by its content or only ever grows, so other writers can't make it wrong."""
 
     epoch: str
@@ -38,26 +38,26 @@ class Warm:
             self.allowed, self.lists, self.events, self.packed_events = allowed, {}, [], []
 
 
-class WarmSessions:
+class RecentSessions:
     """The most recently run sessions, within a count and a size. The latest stays, whatever its size."""
 
     def __init__(self) -> None:
-        self._sessions: OrderedDict[SessionKey, Warm] = OrderedDict()
+        self._sessions: OrderedDict[SessionKey, SessionCache] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def take(self, key: SessionKey, epoch: str | None = None) -> Warm | None:
+    def take(self, key: SessionKey, epoch: str | None = None) -> SessionCache | None:
         """Remove a session's entry, and return it if it is of this epoch."""
         with self._lock:
-            warm = self._sessions.pop(key, None)
-            self._size -= warm.size if warm else 0
-        return warm if warm and warm.epoch == epoch else None
+            cache = self._sessions.pop(key, None)
+            self._size -= cache.size if cache else 0
+        return cache if cache and cache.epoch == epoch else None
 
-    def keep(self, key: SessionKey, warm: Warm) -> None:
+    def put(self, key: SessionKey, cache: SessionCache) -> None:
         self.take(key)
         with self._lock:
-            self._sessions[key] = warm
-            self._size += warm.size
+            self._sessions[key] = cache
+            self._size += cache.size
             while len(self._sessions) > _MAX_SESSIONS or (
                 self._size > _MAX_BYTES and len(self._sessions) > 1
             ):

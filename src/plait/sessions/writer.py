@@ -1,10 +1,11 @@
 """The one way in which a session is written: under its lease, one commit after another.
 
-Changes gather in memory and go out together. An event is handed on only after its commit, and the
+Changes gather in memory and go out together. An event is delivered only after its commit, and the
 first commit that fails stops all later ones.
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal
@@ -14,42 +15,49 @@ from plait.events import Event, Piece
 from plait.sessions import journal
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Tree, pack, unpack
+from plait.sessions.cache import SessionCache
 from plait.sessions.codec import Codec
 from plait.sessions.head import Head
-from plait.sessions.warm import Warm
 from plait.storage.base import Batch, Lease, SessionRow, Storage
 
 Durability = Literal["sync", "async", "exit"]
-# An event, or a future that the reader resolves on reaching it.
+# What a run's consumer is given: an event, a piece of text, or a future to resolve on reaching it.
 Item = Event | Piece | asyncio.Future[None]
 
 # How long a change that nobody waits for may wait to share a commit with the end of its step.
 _LINGER_SECONDS = 0.05
 
 
-class Ledger:
-    """A leased session. `deliver` receives its events in order; `stop` is told when the run must end."""
+class SessionWriter:
+    """A leased session. `row` is the session as it was when the lease was taken."""
 
     def __init__(
-        self, storage: Storage, lease: Lease, row: SessionRow, head: Head, warm: Warm, allowed: Allowlist
+        self,
+        storage: Storage,
+        lease: Lease,
+        row: SessionRow,
+        head: Head,
+        cache: SessionCache,
+        allowed: Allowlist,
     ) -> None:
-        warm.use(allowed)
-        self.storage, self.lease, self.row, self.head, self.warm = storage, lease, row, head, warm
-        self.codec = Codec(allowed, warm.blobs)
+        cache.use(allowed)
+        self.storage, self.lease, self.key, self.row, self.head = storage, lease, lease.key, row, head
+        self.cache = cache
+        self.codec = Codec(allowed, cache.blobs)
         self.journal = journal.Journal()
-        self.batch = Batch()
-        self.durability: Durability = "sync"
-        self.deliver: Callable[[Item], None] = lambda item: None
-        self.stop: Callable[[], None] = lambda: None
-        self.stopping = False
-        self.failure: StorageError | None = None
         self.event_count = row.event_count
         self.loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self.loop.create_future()
-        self._released = self._finished = False
+        self._batch = Batch()
+        self._durability: Durability = "sync"
+        self._deliver: Callable[[Item], None] = lambda item: None
+        self._on_stop: Callable[[], None] = lambda: None
+        self._failure: StorageError | None = None
+        self._closing = self._released = self._finished = False
         # This run's events. As bytes, they cost the garbage collector nothing until somebody asks for them.
         self._recorded: list[bytes] = []
         self._decoded: list[Event] = []
+        # What waits for the next commit before it is delivered, and what waits for the one in flight.
         self._held: list[Item] = []
         self._in_flight: list[Item] = []
         # Whether a commit is asked for, who waits for it, and the one that is under way.
@@ -60,45 +68,88 @@ class Ledger:
         self._due: float | None = None
         self._linger: asyncio.TimerHandle | None = None
         self._renewal = self.loop.call_later(lease.seconds / 3, self._renew)
+        self._renewed_at = time.time()
+
+    @property
+    def failure(self) -> StorageError | None:
+        """Why a commit failed. Nothing is stored after that."""
+        return self._failure
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether the holder is ending its work, so that the lease will soon be free."""
+        return self._closing
+
+    @property
+    def lease_in_doubt(self) -> bool:
+        """Whether a renewal is overdue, as after a freeze. Only a commit can then tell who has the session."""
+        # The wall clock, since a monotonic one stands still while the machine is suspended.
+        return self._finished or abs(time.time() - self._renewed_at) > self.lease.seconds * 2 / 3
+
+    def attach(self, deliver: Callable[[Item], None], on_stop: Callable[[], None]) -> None:
+        """Have `deliver` receive the events in order, and `on_stop` be called when the run must end."""
+        self._deliver, self._on_stop = deliver, on_stop
+
+    def set_durability(self, durability: Durability) -> None:
+        self._durability = durability
+
+    def request_stop(self) -> None:
+        self._on_stop()
+
+    def begin_closing(self) -> None:
+        """Have others in this process wait for the lease from now on, rather than be refused."""
+        self._closing = True
 
     async def fetch(self, trees: Iterable[Tree]) -> None:
-        await self.warm.blobs.fetch(self.storage, self.lease.key, trees)
+        await self.cache.blobs.fetch(self.storage, self.key, trees)
 
     async def load_journal(self) -> None:
         if self.head.journaled:
-            self.journal.load(await self.storage.scan(self.lease.key, journal.PREFIX))
+            self.journal.load(await self.storage.scan(self.key, journal.PREFIX))
             await self.fetch([tree for _, _, tree in self.journal])
 
     def clear_journal(self) -> None:
         self.journal.clear()
         if self.head.journaled:
-            self.batch.delete_prefixes.append(journal.PREFIX)
+            self._batch.delete_prefixes.append(journal.PREFIX)
             self.head.journaled = False
 
     async def load_events(self) -> None:
         """Load the events of earlier runs that this process has not seen."""
-        warm = self.warm
-        known = len(warm.events) + len(warm.packed_events)
+        cache = self.cache
+        known = len(cache.events) + len(cache.packed_events)
         if known < self.row.event_count:
-            stored = await self.storage.events(self.lease.key, known, self.row.event_count - known)
+            stored = await self.storage.events(self.key, known, self.row.event_count - known)
             await self.fetch(map(unpack, stored))
             # A parallel node may have loaded them meanwhile.
-            if known == len(warm.events) + len(warm.packed_events):
-                warm.packed_events += stored
+            if known == len(cache.events) + len(cache.packed_events):
+                cache.packed_events += stored
 
     def events(self) -> list[Event]:
         """The session's events so far. `load_events` must have run."""
-        warm = self.warm
-        warm.events += [self.codec.decode(unpack(data)) for data in warm.packed_events]
-        warm.packed_events.clear()
+        cache = self.cache
+        cache.events += [self.codec.decode(unpack(data)) for data in cache.packed_events]
+        cache.packed_events.clear()
         self._decoded += [self.codec.decode(unpack(data)) for data in self._recorded[len(self._decoded) :]]
-        return warm.events + self._decoded
+        return cache.events + self._decoded
+
+    def put(self, name: str, data: bytes) -> None:
+        """Store a record with the next commit."""
+        self._batch.puts[name] = data
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete records with the next commit."""
+        self._batch.deletes += names
+
+    def copy_events(self, events: list[bytes]) -> None:
+        """Store another session's events as they are, with the next commit."""
+        self._batch.events += events
 
     def set_status(self, status: str) -> None:
-        self.batch.status, self.batch.waiting = status, bool(self.head.questions)
+        self._batch.status, self._batch.waiting = status, bool(self.head.questions)
 
     def record(self, event: Event, *, deliver: bool = True, bounded: bool = False) -> None:
-        """Store an event with the next commit, and hand it on after that."""
+        """Store an event with the next commit, and deliver it after that."""
         event.seq = self.event_count + 1
         try:
             tree = self.codec.encode(event, "The event") if bounded else self.codec.encode_event(event)
@@ -107,54 +158,59 @@ class Ledger:
             event.seq = None
             raise
         self.event_count += 1
-        self.batch.events.append(data)
+        self._batch.events.append(data)
         self._recorded.append(data)
         if deliver:
-            (self.deliver if self.durability == "exit" else self._held.append)(event)
-        self.commit_eventually()
+            (self._deliver if self._durability == "exit" else self._held.append)(event)
+        self.commit_after_linger()
 
     def relay(self, item: Item) -> None:
-        """Hand on something that is not stored, after the events before it."""
+        """Deliver something that is not stored, after the events before it."""
         if self._held:
             self._held.append(item)
             self._schedule()
         elif self._in_flight:
             self._in_flight.append(item)
         else:
-            self.deliver(item)
+            self._deliver(item)
 
-    def commit_eventually(self) -> None:
-        if self._due is None and self.durability != "exit":
+    def commit_after_linger(self) -> None:
+        """Let the changes share a commit that somebody else asks for, or commit them after a short wait."""
+        if self._due is None and self._durability != "exit":
             self._due = self.loop.time() + _LINGER_SECONDS
             self._linger = self._linger or self.loop.call_at(self._due, self._lingered)
 
-    def commit_soon(self) -> None:
-        if self.durability != "exit":
+    def commit_in_background(self) -> None:
+        """Start a commit, and don't wait for it."""
+        if self._durability != "exit":
             self._schedule()
 
-    def next_commit(self) -> asyncio.Future[None]:
-        """Resolved when the next commit has landed or failed. This doesn't ask for one."""
-        self._waiters.append(waiter := self.loop.create_future())
-        return waiter
+    async def commit_checkpoint(self) -> None:
+        """Commit a graph's step, and wait for that unless the graph puts off saving."""
+        if self._durability == "sync":
+            await self.commit()
+        else:
+            self.commit_in_background()
 
     async def commit(self) -> None:
         """Wait until all changes so far are durable. If the caller is cancelled, the commit goes on."""
-        landed, self._wanted = self.next_commit(), True
+        self._waiters.append(landed := self.loop.create_future())
+        self._wanted = True
         self._write()
         await landed
-        if self.failure:
-            raise self.failure
+        if self._failure:
+            raise self._failure
         if self._finished:
             raise StorageError("The run has ended, so nothing more can be stored for it.")
 
     async def release(self) -> None:
         """Commit, and give up the lease in the same transaction."""
-        self.batch.release = True
+        self._batch.release = True
         await self.commit()
 
     async def finish(self) -> bool:
         """Let the commit in flight end, and write no more. Returns whether the lease was released."""
-        self._finished = True
+        self._closing = self._finished = True
         self._renewal.cancel()
         if self._linger:
             self._linger.cancel()
@@ -183,38 +239,42 @@ class Ledger:
         if self._writing or not self._wanted:
             return None
         waiters, self._waiters, self._wanted = self._waiters, [], False
-        if self.failure or self._released or self._finished:
+        if self._failure or self._released or self._finished:
             return _wake(waiters)
         try:
-            batch = self._take()
+            batch, started = self._take(), time.time()
             writing = self._writing = asyncio.ensure_future(self.storage.commit(self.lease, batch))
         except Exception as error:
             self._fail(error)
             return _wake(waiters)
         if writing.done():
-            return self._written(batch.release, waiters, writing)
-        return writing.add_done_callback(partial(self._written, batch.release, waiters))
+            return self._written(batch.release, started, waiters, writing)
+        return writing.add_done_callback(partial(self._written, batch.release, started, waiters))
 
     def _written(
-        self, released: bool, waiters: list[asyncio.Future[None]], writing: asyncio.Future[None]
+        self,
+        released: bool,
+        started: float,
+        waiters: list[asyncio.Future[None]],
+        writing: asyncio.Future[None],
     ) -> None:
         self._writing = None
         # Only a closing event loop cancels a commit, which then may or may not land.
         if error := asyncio.CancelledError() if writing.cancelled() else writing.exception():
             self._fail(error)
         else:
-            self._released = released
+            self._released, self._renewed_at = released, started
             for item in self._in_flight:
-                self.deliver(item)
+                self._deliver(item)
             self._in_flight = []
         _wake(waiters)
         self._write()
 
     def _take(self) -> Batch:
         self._due = None
-        batch, self.batch = self.batch, Batch()
+        batch, self._batch = self._batch, Batch()
         self._in_flight, self._held = self._held, []
-        blobs = self.warm.blobs
+        blobs = self.cache.blobs
         batch.puts |= blobs.unsaved
         blobs.unsaved = {}
         self.head.journaled |= self.journal.save(batch)
@@ -223,12 +283,12 @@ class Ledger:
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, StorageError):
-            self.failure = error
+            self._failure = error
         else:
-            self.failure = StorageError(f"Writing session {self.lease.key.session_id!r} failed: {error!r}")
-            self.failure.__cause__ = error
+            self._failure = StorageError(f"Writing session {self.key.session_id!r} failed: {error!r}")
+            self._failure.__cause__ = error
         self._in_flight, self._held = [], []
-        self.stop()
+        self.request_stop()
 
 
 def _wake(waiters: list[asyncio.Future[None]]) -> None:

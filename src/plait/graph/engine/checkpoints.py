@@ -5,7 +5,7 @@ abandoned turn leaves no half-filled join behind, and the graph may change betwe
 graph's checkpoints are the session's history. A nested graph keeps its latest one in the journal.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -14,72 +14,51 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointMeta
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.types import ERROR
 from langgraph.constants import START
+from langgraph.types import Send
 
 from plait.errors import StateError
+from plait.graph.engine.sends import restore_timeouts
 from plait.sessions.blobs import Tag, Tree, pack, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import state_only
-from plait.sessions.ledger import Ledger
-from plait.sessions.routes import Routes
+from plait.sessions.records import SENDS, Record, record_name, stored_records
 from plait.sessions.values import Chunked, Values
-from plait.storage.base import SessionKey, Storage
+from plait.sessions.writer import SessionWriter
 
-# A stored checkpoint. Its "values" are trees; the rest is plain data.
-Record = dict[str, Any]
-
-PREFIX = "c/"
 NESTED = "checkpoint"
 BEFORE_START = -1
-# LangGraph's channels for the nodes that are due: those that an edge leads to, and those of `Send`s.
-TRIGGER = "branch:to:"
-SENDS = "__pregel_tasks"
 _LANGGRAPH_FORMAT = 4
-
-
-def record_name(number: int) -> str:
-    return f"{PREFIX}{number:010d}"
-
-
-async def stored_records(storage: Storage, key: SessionKey, latest: int) -> AsyncGenerator[Record, None]:
-    """A session's checkpoints from number `latest` back to the oldest that was not pruned."""
-    page = 1
-    while latest > 0:
-        names = [record_name(number) for number in range(latest, max(0, latest - page), -1)]
-        found = await storage.get(key, names)
-        for name in names:
-            if name not in found:
-                return
-            yield unpack(found[name])
-        latest, page = latest - page, 64
 
 
 def nested_record(tree: Tree) -> Record:
     return {**unpack(tree["header"]), "values": tree["values"]}
 
 
-class Thread:
+class Checkpoints:
     """`path` is the place of a nested graph in the run; `namespace` is LangGraph's `checkpoint_ns`."""
 
     def __init__(
         self,
-        ledger: Ledger,
+        writer: SessionWriter,
         codec: Codec,
         growing: Collection[str] = (),
         lists: dict[str, Chunked] | None = None,
         path: str = "",
         namespace: str = "",
     ) -> None:
-        self.ledger, self.path, self.namespace = ledger, path, namespace
+        self.writer, self.path, self.namespace = writer, path, namespace
         self.values = Values(codec, growing, {} if lists is None else lists)
         self.record: Record | None = None
         # The value of every channel at the latest checkpoint.
         self.channels: dict[str, Any] = {}
-        # Tasks whose outcome the journal has in Plait's own form, so that their writes need no copy.
-        self.journaled_tasks: set[str] = set()
-        # The nodes that finished since the latest checkpoint.
-        self.ran: set[str] = set()
-        self.routes = Routes()
+        self._journaled_tasks: set[str] = set()
+        # Since the latest checkpoint: the nodes that finished, and those whose routers were asked.
+        self._ran: set[str] = set()
+        self._routed: set[str] = set()
+        # Each node's targets, marked if a router chose them, under the order of the node's writes.
+        self._targets: dict[tuple[int, str], list[tuple[str | Send, bool]]] = {}
         self._carried: dict[str, Any] = {}
+        self._errors: list[BaseException] = []
 
     @property
     def state(self) -> dict[str, Any]:
@@ -96,11 +75,11 @@ class Thread:
 
     async def records(self) -> AsyncIterator[Record]:
         """The checkpoints of every namespace, newest first."""
-        ledger = self.ledger
+        writer = self.writer
         if not self.path:
-            async for record in stored_records(ledger.storage, ledger.lease.key, ledger.head.checkpoints):
+            async for record in stored_records(writer.storage, writer.key, writer.head.checkpoints):
                 yield record
-        elif tree := ledger.journal.at(self.path).get(NESTED):
+        elif tree := writer.journal.at(self.path).get(NESTED):
             yield nested_record(tree)
 
     async def load(self, checkpoint_id: str | None = None) -> bool:
@@ -114,7 +93,7 @@ class Thread:
         return False
 
     async def decode(self, trees: dict[str, Tree]) -> dict[str, Any]:
-        await self.ledger.fetch(trees.values())
+        await self.writer.fetch(trees.values())
         return {key: self.values.decode(key, tree) for key, tree in trees.items()}
 
     def begin(self, state: dict[str, Any], unchanged: dict[str, Tree]) -> None:
@@ -133,7 +112,7 @@ class Thread:
         }
         self._store(record, replace=False)
 
-    def project(self, changes: dict[str, Any]) -> None:
+    def show(self, changes: dict[str, Any]) -> None:
         """Show as the session's state the latest checkpoint with `changes`, from a step that is half done."""
         trees = self.record["values"] if self.record else {}
         for key, value in changes.items():
@@ -143,7 +122,7 @@ class Thread:
                     trees = trees | self._encode([key], changes)
                 self.channels = self.channels | {key: value}
         if not self.path:
-            self.ledger.head.state = state_only(trees)
+            self.writer.head.state = state_only(trees)
 
     def amend(self, channels: dict[str, Any], removed: Collection[str]) -> None:
         """Change the root graph's latest checkpoint, that of a fork."""
@@ -156,7 +135,35 @@ class Thread:
         record["channel_versions"] |= dict.fromkeys(channels, version)
         record["updated_channels"] = sorted({*record["updated_channels"], *channels}.difference(removed))
         del record["edited"]
-        self.ledger.batch.puts[record_name(record["number"])] = pack(record)
+        self.writer.put(record_name(record["number"]), pack(record))
+
+    @property
+    def has_finished_nodes(self) -> bool:
+        return bool(self._ran)
+
+    def note_finished(self, node: str) -> None:
+        self._ran.add(node)
+
+    def note_targets(self, order: tuple[int, str], goto: Sequence[str | Send], routed: int | None) -> None:
+        """Note where a node leads, so that a fork with other state can ask its routers again.
+
+        The last `routed` of `goto` are the routers'. Those of a `Send`'s node stand: they saw its own writes.
+        """
+        own, (place, node) = len(goto), order
+        if routed is not None and place < 0:
+            self._routed.add(node)
+            own -= routed
+        self._targets[order] = [(target, index >= own) for index, target in enumerate(goto)]
+
+    def skip_writes(self, task_id: str) -> None:
+        """The journal has this task's result in Plait's own form, so its writes need no copy."""
+        self._journaled_tasks.add(task_id)
+
+    def needs_writes(self, task_id: str) -> bool:
+        return task_id not in self._journaled_tasks
+
+    def keep_alive(self, error: BaseException) -> None:
+        self._errors.append(error)
 
     def carry(self, key: str, value: Any) -> None:
         """Have the next checkpoint hold a key for which the graph has no channel."""
@@ -170,6 +177,8 @@ class Thread:
         parent: str | None,
     ) -> None:
         values = checkpoint["channel_values"] | self._carried
+        if values.get(SENDS):
+            values[SENDS] = restore_timeouts(values[SENDS])
         versions = checkpoint["channel_versions"] | dict.fromkeys(self._carried, 1)
         changed = {*changed, *self._carried}
         before: dict[str, Tree] = self.record["values"] if self.record else {}
@@ -186,41 +195,54 @@ class Thread:
         }
         del record["channel_values"]
         if self.record:
-            self.ledger.journal.supersede(self.step_path)
+            self.writer.journal.supersede(self.step_path)
         self.channels = {key: self.channels[key] for key in kept} | values
-        self.journaled_tasks.clear()
+        self._journaled_tasks.clear()
         self._store(record, replace=bool(self.record and self.record["updated_channels"] == [START]))
 
     def _encode(self, keys: Iterable[str], values: dict[str, Any]) -> dict[str, Tree]:
         return {key: self.values.encode(key, values[key]) for key in keys}
 
     def _store(self, record: Record, *, replace: bool) -> None:
-        ledger, head = self.ledger, self.ledger.head
-        record |= {"namespace": self.namespace, "ran": sorted(self.ran)}
-        if not self.path and (routed := self.routes.record()):
-            record["routed"] = routed
-        self.ran, self.routes = set(), Routes()
+        writer, head = self.writer, self.writer.head
+        record |= {"namespace": self.namespace, "ran": sorted(self._ran)}
+        if self._routed and not self.path:
+            record["routed"] = self._routers_choices()
+        self._ran, self._routed, self._targets = set(), set(), {}
         self.record = record
         if self.path:
             header = pack({key: value for key, value in record.items() if key != "values"})
-            ledger.journal.put(self.path, NESTED, {"header": header, "values": record["values"]})
+            writer.journal.put(self.path, NESTED, {"header": header, "values": record["values"]})
             return
         head.checkpoints += not replace
         record |= {
             "number": head.checkpoints,
             "invocation_id": head.invocation_id,
-            "events": ledger.event_count,
+            "events": writer.event_count,
         }
-        ledger.batch.puts[record_name(head.checkpoints)] = pack(record)
+        writer.put(record_name(head.checkpoints), pack(record))
         head.state = state_only(record["values"])
+
+    def _routers_choices(self) -> dict[str, Any]:
+        """Whose routers were asked, the nodes that only they chose, and the places of their `Send`s."""
+        targets = [target for _, targets in sorted(self._targets.items()) for target in targets]
+        sends = [routed for target, routed in targets if isinstance(target, Send)]
+        names = {target for target, _ in targets if isinstance(target, str)}
+        commanded = {target for target, routed in targets if isinstance(target, str) and not routed}
+        return {
+            "by": sorted(self._routed),
+            "to": sorted(names - commanded),
+            "sends": [place for place, routed in enumerate(sends) if routed],
+        }
 
     def save_writes(self, checkpoint_id: str, task_id: str, writes: Sequence[tuple[str, Any]]) -> None:
         if any(channel == ERROR for channel, _ in writes):
             # With its output, a task that failed halfway would count as finished.
             writes = [(c, str(value) if c == ERROR else value) for c, value in writes if c in WRITES_IDX_MAP]
-        journal, key = self.ledger.journal, self._writes_key(checkpoint_id) + task_id
+        journal, key = self.writer.journal, self._writes_key(checkpoint_id) + task_id
         stored = dict(journal.at(self.step_path).get(key, {}))
         for index, (channel, value) in enumerate(writes):
+            value = restore_timeouts([value])[0] if channel == SENDS and isinstance(value, Send) else value
             slot = str(WRITES_IDX_MAP.get(channel, index))
             if channel in WRITES_IDX_MAP or slot not in stored:
                 stored[slot] = [Tag.TUPLE, channel, self.values.codec.encode(value, "A task's result")]
@@ -228,7 +250,7 @@ class Thread:
 
     def writes(self, record: Record) -> list[tuple[str, str, Any]]:
         prefix = self._writes_key(record["id"])
-        entries = self.ledger.journal.at(f"{self.path}/{record['metadata']['step'] + 1}")
+        entries = self.writer.journal.at(f"{self.path}/{record['metadata']['step'] + 1}")
         return [
             (key.removeprefix(prefix), channel, self.values.codec.decode(tree))
             for key, stored in entries.items()

@@ -1,0 +1,252 @@
+"""A tool call as a step: checked, approved, run once, and reported. And the calls of one reply, as a round."""
+
+import asyncio
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from plait import telemetry
+from plait.agents.toolbox import Toolbox
+from plait.context.invocation import InvocationContext, context_for
+from plait.errors import GraphError, InvalidArgument, StateError, ToolError, describe
+from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
+from plait.jsonable import as_text
+from plait.runtime.context import Paused, Scope
+from plait.runtime.failures import private_to
+from plait.runtime.interrupts import ask, was_asked
+from plait.runtime.state import Write
+from plait.runtime.step import Step
+from plait.schemas import Schema
+from plait.tools import BaseTool
+from plait.tools.base import checked_arguments
+from plait.tools.results import to_response
+from plait.types import Content, FunctionCall, FunctionResponse, Part
+
+T = TypeVar("T")
+
+_APPROVAL = "approval"
+_NO_RESULT = "This call was interrupted before it gave a result. It may or may not have taken effect."
+_OPTIONS = ["approved", "rejected"]
+
+
+class ToolStep(Step[T]):
+    """What a model's tool call and an MCP node have in common: approval, events and a span.
+
+    `place` is where the call happens. `args` are the arguments that it runs with, once that is settled.
+    """
+
+    has_effects = True
+
+    def __init__(self, scope: Scope, place: Scope, request: FunctionCall) -> None:
+        super().__init__(scope, "result")
+        self.place, self.request, self.args = place, request, request.args
+        self.was_edited = False
+        self._started: float | None = None
+
+    @property
+    def path(self) -> str:
+        return self.place.path
+
+    @abstractmethod
+    async def find_tool(self) -> BaseTool:
+        """The tool to run. Raises `ToolError` if there is none."""
+
+    async def perform(self) -> T:
+        tool = await self.find_tool()
+        self.args = self.approved_arguments(tool)
+        self.report(ExecutionPhase.START)
+        about = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": self.request.name,
+            "gen_ai.tool.description": tool.description or None,
+            "gen_ai.tool.call.id": self.request.id,
+            "gen_ai.tool.type": "function",
+        }
+        content = {"gen_ai.tool.call.arguments": lambda: self.args}
+        with self.place.active(), telemetry.span(f"execute_tool {self.request.name}", about, content) as span:
+            result: T = await self.call(tool)
+            span.set_content("gen_ai.tool.call.result", lambda: self.shown(result))
+        return result
+
+    @abstractmethod
+    def shown(self, result: T) -> Any:
+        """What events and spans say that the tool returned."""
+
+    def checked(self, tool: BaseTool, args: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as the tool takes them. Raises `ToolError` if they don't fit."""
+        return checked_arguments(tool, args)
+
+    def approved_arguments(self, tool: BaseTool) -> dict[str, Any]:
+        """The arguments to run with. Raises `ToolError` with the reason why the tool won't run, or `Paused`."""
+        if self.request.unparsed_args is not None:
+            raise ToolError(f"The arguments for tool {tool.name!r} are cut off, or are not a JSON object.")
+        args = self.checked(tool, self.request.args)
+        # A person's decision holds even if a deploy has since stopped asking for one.
+        if not (tool.require_approval or was_asked(self.place, _APPROVAL)):
+            return args
+        payload = {"title": f"Run {tool.name}?", "tool": tool.name, "args": args, "options": _OPTIONS}
+        answer = ask(self.place, _APPROVAL, payload, _answer_schema(tool), tool.name)
+        if answer["status"] != "approved":
+            raise ToolError(
+                f"A person rejected this call, so it did not run. {answer.get('note', '')}".strip()
+            )
+        approved = self.checked(tool, answer.get("args", args))
+        self.was_edited = approved != args
+        return approved
+
+    def report(self, phase: ExecutionPhase, **facts: Any) -> None:
+        starts = phase is ExecutionPhase.START
+        if starts:
+            self._started = time.perf_counter()
+        elif self._started is None:
+            # A call that is refused has a start too.
+            self.report(ExecutionPhase.START)
+        metadata = ToolExecutionMetadata(
+            phase=phase,
+            node_id=self.place.attempt.node_id,
+            path=self.path,
+            duration=None if starts else time.perf_counter() - (self._started or 0),
+            tool_name=self.request.name,
+            tool_id=self.request.id or "",
+            input_args=as_text(self.args),
+            **facts,
+        )
+        self.place.emit(Event(execution=metadata), "started" if starts else None)
+
+
+# What the model is told, whether that is an error, the writes to the state, and the files if there are any.
+_Result = tuple[Any, ...]
+
+
+class ToolCall(ToolStep[_Result]):
+    """A call that a model asked for. Whatever goes wrong with it is a result for the model to read."""
+
+    def __init__(self, request: FunctionCall, toolbox: Toolbox, parent: Scope, segment: str) -> None:
+        place = parent.child(segment)
+        super().__init__(place, place, request)
+        self._toolbox = toolbox
+        self.is_private = toolbox.is_private(request.name)
+        self.response: dict[str, Any] = {"error": _NO_RESULT}
+        self.failed = False
+        self.writes: list[Write] = []
+        self._files: list[Part] = []
+
+    @property
+    def part(self) -> Part:
+        """The result, as a part of the next request."""
+        answer = FunctionResponse(
+            id=self.request.id, name=self.request.name, response=self.response, parts=self._files or None
+        )
+        return Part(function_response=answer)
+
+    async def finish(self) -> None:
+        if not self.is_done:
+            # Outside the step: a server that is down after a pause fails the node, and uses up no approval.
+            await self._toolbox.connect(self.request.name)
+        self._take(await self.run())
+
+    async def find_tool(self) -> BaseTool:
+        return await self._toolbox.find(self.request.name)
+
+    def report(self, phase: ExecutionPhase, **facts: Any) -> None:
+        super().report(phase, **facts)
+        if not self.is_private:
+            asked = Content(role="model", parts=[Part(function_call=self.request)])
+            self.scope.keep_if_unfinished(asked, Content(role="user", parts=[self.part]))
+
+    async def act(self, *args: Any) -> _Result:
+        tool: BaseTool = args[0]
+        ctx = await context_for(self.scope) if tool.reads_session else InvocationContext(self.scope)
+        response, files = to_response(await tool.run(self.args, ctx))
+        result = (self._noting_edits(response), False, self.scope.state.writes())
+        return (*result, files) if files else result
+
+    def shown(self, result: _Result) -> Any:
+        return result[0]
+
+    def on_error(self, error: Exception) -> _Result:
+        owner, text = private_to(error), describe(error)
+        if owner not in (None, self.scope.actor.agent_id):
+            text = f"Agent {owner!r} failed. The reason is withheld, as it may quote that agent's memory."
+        return self._noting_edits({"error": text}), True, []
+
+    def on_unstorable(self, error: StateError) -> _Result:
+        return self.on_error(ToolError(f"The tool ran, but its result is unusable: {error}"))
+
+    def on_stored(self, result: _Result) -> None:
+        self._take(result)
+        if self.failed:
+            self.report(ExecutionPhase.ERROR, error=self.response["error"])
+        else:
+            self.report(ExecutionPhase.COMPLETE, output_result=as_text(self.response))
+        self.scope.emit(Event(content=Content(role="user", parts=[self.part])))
+
+    def _take(self, result: _Result) -> None:
+        self.response, self.failed, self.writes = result[:3]
+        self._files = result[3] if len(result) > 3 else []
+
+    def _noting_edits(self, response: dict[str, Any]) -> dict[str, Any]:
+        return {**response, "arguments_as_edited_by_a_person": self.args} if self.was_edited else response
+
+
+async def run_round(
+    requests: Sequence[FunctionCall], toolbox: Toolbox, scope: Scope, number: int, parallel: bool
+) -> list[ToolCall]:
+    """Run the calls of one reply, or raise `Paused` with every interrupt that they have so far."""
+
+    def call_at(index: int) -> ToolCall:
+        return ToolCall(requests[index], toolbox, scope, f"#{number}.{index}")
+
+    calls: list[ToolCall] = []
+    if parallel:
+        calls = [call_at(index) for index in range(len(requests))]
+        outcomes = await asyncio.gather(*(call.finish() for call in calls), return_exceptions=True)
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+            raise next((error for error in errors if not isinstance(error, Paused)), errors[0])
+        _check_parallel_writes(calls, scope)
+        scope.state.extend(write for call in calls for write in call.writes)
+        return calls
+    for index in range(len(requests)):
+        # Made only now, so that it sees what the calls before it wrote.
+        calls.append(call := call_at(index))
+        try:
+            await call.finish()
+        except Paused:
+            # The later calls keep their order, but a person can decide on them all at once.
+            for later in map(call_at, range(index + 1, len(requests))):
+                with suppress(Paused, ToolError):
+                    later.approved_arguments(await later.find_tool())
+            raise
+        scope.state.extend(call.writes)
+    return calls
+
+
+def _check_parallel_writes(calls: Sequence[ToolCall], scope: Scope) -> None:
+    first: dict[str, tuple[ToolCall, Any]] = {}
+    for call in calls:
+        for key, value in dict(call.writes).items():
+            other, written = first.setdefault(key, (call, value))
+            if other is not call and key not in scope.state.schema.reducers and written != value:
+                raise GraphError(
+                    f"Tools {other.request.name!r} and {call.request.name!r} both wrote state key {key!r} at "
+                    "once. Give it a reducer, or set tool_parallel=False."
+                )
+
+
+def _answer_schema(tool: BaseTool) -> dict[str, Any]:
+    def around(args: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "type": "object",
+            "properties": {"status": {"enum": _OPTIONS}, "args": args, "note": {"type": "string"}},
+            "required": ["status"],
+            "additionalProperties": False,
+        }
+
+    try:
+        # With an `$id`, the references within the tool's schema resolve against it, not against this one.
+        return Schema(around({**tool.parameters, "$id": "urn:plait:args"})).checked().json
+    except InvalidArgument:
+        # A server's schema in another dialect. Edited arguments are then checked just before the call.
+        return around({"type": "object"})

@@ -1,0 +1,93 @@
+"""The tools that a model is offered in one run of its loop."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from typing import Any
+
+from plait.errors import InvalidArgument, ToolError, suggest
+from plait.models import ToolDeclaration
+from plait.runtime.context import Scope
+from plait.runtime.step import call_step
+from plait.tools import BaseTool, BaseToolset, FunctionTool
+
+ToolLike = BaseTool | BaseToolset | Callable[..., Any]
+Tools = Iterable[ToolLike] | Mapping[str, ToolLike] | None
+
+
+class Toolbox:
+    """What the toolsets offer is a step, so the model is shown the same tools after a pause or a crash.
+
+    A toolset is then asked again only if one of its tools has to run.
+    """
+
+    def __init__(self, tools: Iterable[BaseTool], toolsets: Sequence[BaseToolset] = ()) -> None:
+        self._tools, self._toolsets = by_name(tools), toolsets
+        self._listed: dict[str, BaseTool] | None = None
+        self._private = {name: tool.private for name, tool in self._tools.items()}
+        self.declarations = [ToolDeclaration(*_declared(tool)) for tool in self._tools.values()]
+
+    @property
+    def has_private(self) -> bool:
+        return any(self._private.values())
+
+    def is_private(self, name: str) -> bool:
+        """An unknown name may be a private tool's, misspelt, and so may the arguments that came with it."""
+        return self._private.get(name, self.has_private)
+
+    async def list_toolsets(self, scope: Scope) -> None:
+        async def listing() -> str:
+            # As one text, which is stored once for the session however often it is listed.
+            return json.dumps([[tool.private, *_declared(tool)] for tool in (await self._list()).values()])
+
+        if self._toolsets:
+            for private, name, *about in json.loads(await call_step(scope, "tools", listing)):
+                self._private[name] = private
+                self.declarations.append(ToolDeclaration(name, *about))
+
+    async def connect(self, name: str) -> None:
+        """Make sure that the toolsets have been asked in this process, if `name` is one of their tools."""
+        if name in self._private and name not in self._tools:
+            await self._list()
+
+    async def find(self, name: str) -> BaseTool:
+        tool = self._tools.get(name) or (name in self._private and (await self._list()).get(name))
+        if not tool:
+            others = [other for other in self._private if other != name]
+            raise ToolError(f"There is no tool {name!r}. {suggest(name, others)}")
+        return tool
+
+    async def _list(self) -> dict[str, BaseTool]:
+        if self._listed is None:
+            offered = [tool for toolset in self._toolsets for tool in await toolset.get_tools()]
+            by_name([*self._tools.values(), *offered])
+            self._listed = by_name(offered)
+        return self._listed
+
+
+def as_tools(tools: Tools) -> list[BaseTool | BaseToolset]:
+    """What a user gave as `tools=`."""
+    if isinstance(tools, BaseTool | BaseToolset | str) or callable(tools):
+        raise InvalidArgument("tools must be a list of tools, or a dict of them by name.")
+    named = tools.items() if isinstance(tools, Mapping) else [(None, tool) for tool in tools or ()]
+    result: list[BaseTool | BaseToolset] = []
+    for name, tool in named:
+        if not isinstance(tool, BaseTool | BaseToolset):
+            tool = FunctionTool(tool, name=name)
+        elif isinstance(tool, BaseTool) and name not in (None, tool.name):
+            tool = copy(tool)
+            tool.name = str(name)
+        result.append(tool)
+    return result
+
+
+def by_name(tools: Iterable[BaseTool]) -> dict[str, BaseTool]:
+    named: dict[str, BaseTool] = {}
+    for tool in tools:
+        if named.setdefault(tool.name, tool) is not tool:
+            raise InvalidArgument(f"Two tools are named {tool.name!r}. Rename one, or filter it out.")
+    return named
+
+
+def _declared(tool: BaseTool) -> tuple[str, str, dict[str, Any]]:
+    return tool.name, tool.description, tool.parameters

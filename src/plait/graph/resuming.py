@@ -1,0 +1,94 @@
+"""Whether a run that stopped halfway can go on in a graph that may have changed since."""
+
+from collections.abc import Iterator
+
+from plait.agents import BaseAgent, LlmAgent
+from plait.agents.loop import ToolLoop
+from plait.errors import ResumeError
+from plait.graph.agent import GraphAgent
+from plait.graph.builder import CompiledStateGraph
+from plait.graph.engine.checkpoints import NESTED, Checkpoints, nested_record
+from plait.graph.engine.triggers import check_triggers
+from plait.graph.nodes.agent import AgentNode
+from plait.graph.nodes.llm import LlmNode
+from plait.graph.plan import GraphChanged, NodeSpec
+from plait.sessions.head import OpenInterrupt
+from plait.sessions.records import Record
+
+
+def check_resumable(graph: CompiledStateGraph, checkpoints: Checkpoints) -> None:
+    """Raise `ResumeError`, before anything is stored, if the graph lacks what the run is waiting on."""
+    assert checkpoints.record is not None
+    try:
+        for interrupt in checkpoints.writer.head.open_interrupts():
+            _check_interrupt(graph, interrupt)
+        _check_graph(graph, checkpoints.record, checkpoints)
+    except GraphChanged as change:
+        raise ResumeError(
+            f"The graph has changed, and this run can't go on in it: {change}. The run is kept. "
+            "Put the graph back as it was, or start a new turn with abandon=True."
+        ) from None
+
+
+def _check_interrupt(graph: CompiledStateGraph, interrupt: OpenInterrupt) -> None:
+    places = list(_walk(graph, interrupt.path))
+    spec = next((place for place in reversed(places) if isinstance(place, NodeSpec)), None)
+    if spec and spec.name == interrupt.node_id and spec.node.node_type != interrupt.node_type:
+        raise GraphChanged(f"node {spec.name!r}, which asked, was of type {interrupt.node_type!r}")
+    loop: ToolLoop | None = None
+    if isinstance(places[-1], LlmAgent):
+        loop = places[-1]._loop
+    elif isinstance(places[-1], NodeSpec) and isinstance(places[-1].node, LlmNode):
+        loop = places[-1].node.loop
+    if interrupt.tool and loop and not loop.toolsets and interrupt.tool not in loop.tools:
+        raise GraphChanged(
+            f"tool {interrupt.tool!r}, which waits for approval, is gone from {interrupt.author!r}"
+        )
+
+
+def _check_graph(graph: CompiledStateGraph, record: Record, root: Checkpoints, path: str = "") -> None:
+    check_triggers(graph._plan, graph._engine.channels, record, root.values.codec)
+    step_path = f"{path}/{record['metadata']['step'] + 1}/"
+    nested = {at: tree for at, key, tree in root.writer.journal if key == NESTED and at.startswith(step_path)}
+    for at, tree in nested.items():
+        # Those nested deeper are checked from their own parent, which knows whether they are still current.
+        if not any(at.startswith(other + "/") for other in nested):
+            *_, agent = _walk(graph, at.removeprefix(path))
+            if isinstance(agent, GraphAgent):
+                _check_graph(agent.graph, nested_record(tree), root, at)
+
+
+def _walk(graph: CompiledStateGraph, path: str) -> Iterator[NodeSpec | BaseAgent | None]:
+    """The nodes and agents along a path. It ends with `None` where only running code knows the way on."""
+    here: CompiledStateGraph | NodeSpec | BaseAgent = graph
+    segments = iter(path.split("/")[1:])
+    for segment in segments:
+        if segment.startswith("@"):
+            name = segment.partition(":")[2]
+            owner = (
+                here.node.agent if isinstance(here, NodeSpec) and isinstance(here.node, AgentNode) else here
+            )
+            agent = next((agent for agent in _family(owner) if agent.name == name), None)
+            if agent is None and (owner is not here or isinstance(owner, LlmAgent)):
+                raise GraphChanged(f"agent {name!r}, where it stopped, is gone")
+            if agent is None:
+                yield None
+                return
+            here = agent
+        elif segment.isdecimal():
+            if not isinstance(here, GraphAgent | CompiledStateGraph):
+                raise GraphChanged(f"{here.name!r}, where it stopped, is no longer a graph")
+            plan = (here.graph if isinstance(here, GraphAgent) else here)._plan
+            here = plan.stopped_at(next(segments).partition("|")[0])
+        else:
+            if next(segments, None) is not None:
+                yield None
+            return
+        yield here
+
+
+def _family(agent: object) -> Iterator[BaseAgent]:
+    if isinstance(agent, BaseAgent):
+        yield agent
+        for sub_agent in agent.sub_agents:
+            yield from _family(sub_agent)

@@ -1,0 +1,78 @@
+"""The outermost graph, as the runtime's driver starts, resumes and ends it."""
+
+from typing import Any
+
+from plait.agents import BaseAgent
+from plait.agents.history import input_text
+from plait.context.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
+from plait.errors import ResumeError
+from plait.events import Event
+from plait.graph.agent import GraphAgent
+from plait.graph.builder import around
+from plait.graph.engine.checkpoints import Checkpoints
+from plait.graph.graph_run import GraphRun
+from plait.graph.resuming import check_resumable
+from plait.runtime.run import Run
+from plait.sessions.snapshot import Snapshot
+from plait.types import Content, as_content
+
+
+class RootGraph:
+    """An agent as a `Program`. One that is no graph runs as a graph of one node."""
+
+    def __init__(self, agent: BaseAgent) -> None:
+        self.name = agent.name
+        self.compiled = agent.graph if isinstance(agent, GraphAgent) else around(agent)
+        self.plan = self.compiled._plan
+        self.allowed, self.durability = self.compiled._allowed, self.compiled._durability
+
+    def open(self, run: Run) -> "RootRun":
+        return RootRun(self, run)
+
+
+class RootRun:
+    def __init__(self, root: RootGraph, run: Run) -> None:
+        writer = self._writer = run.writer
+        self._compiled, self._schema = root.compiled, root.plan.schema
+        self._checkpoints = Checkpoints(writer, writer.codec, self._schema.growing, writer.cache.lists)
+        self._graph = GraphRun(root.plan, run, self._checkpoints, root.name)
+        self._last_state: dict[str, Any] = {}
+
+    def state(self) -> dict[str, Any]:
+        return Snapshot(self._checkpoints.state, self._schema.growing)
+
+    async def load_state(self) -> None:
+        if self._writer.head.journaled:
+            # The turn before did not end. After a crash, nobody has added what was done in its last step.
+            await self._writer.load_journal()
+            if await self._checkpoints.load():
+                self._graph.apply_unfinished_step(with_messages=True)
+        self._last_state = self._schema.empty_values() | await self._checkpoints.decode(
+            self._writer.head.state
+        )
+
+    def begin_turn(self, message: Content) -> None:
+        writes = [(STATE_KEY_MESSAGES, [message]), (STATE_KEY_USER_INPUT, input_text(message))]
+        changes = self._schema.apply(self._last_state, writes)
+        unchanged = {key: tree for key, tree in self._writer.head.state.items() if key not in changes}
+        self._checkpoints.begin(self._last_state | changes, unchanged)
+
+    async def reopen_turn(self) -> None:
+        await self._writer.load_journal()
+        if not await self._checkpoints.load():
+            raise ResumeError(f"Session {self._writer.key.session_id!r} has no step to resume from.")
+        check_resumable(self._compiled, self._checkpoints)
+        self._writer.journal.drop_before(self._checkpoints.path, self._checkpoints.step)
+
+    async def execute(self) -> bool:
+        await self._graph.execute(self._compiled._engine)
+        return not self._graph.is_paused
+
+    def fill_answer(self, event: Event) -> None:
+        if answer := self._graph.answer():
+            text, source = answer
+            event.content, event.author = as_content(text, "model"), source.author
+            event.interrupted = source.truncated
+
+    def apply_unfinished_step(self, *, with_messages: bool) -> None:
+        self._graph.apply_unfinished_step(with_messages=with_messages)

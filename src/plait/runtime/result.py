@@ -1,0 +1,44 @@
+"""How a run ended. HTTP's reply and the fleet's are projections of this."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from plait.events import Event, Interrupt, Outcome
+from plait.types import UsageMetadata
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunResult:
+    """`text` is the answer of a completed run, and otherwise empty; `truncated` if the token limit cut it.
+
+    `interrupts` are the open ones of a paused run. `usage` is that of the whole turn so far. `error` says
+    why a run failed, where a call returns such a result and doesn't raise `RunFailed`.
+    """
+
+    status: Outcome
+    text: str
+    state: dict[str, Any] = field(repr=False)
+    interrupts: list[Interrupt]
+    usage: UsageMetadata
+    truncated: bool
+    session_id: str
+    invocation_id: str
+    error: str | None = None
+
+
+def result_of(
+    end: Event, session_id: str, interrupts: list[Interrupt], usage: UsageMetadata, state: dict[str, Any]
+) -> RunResult:
+    """The result of the run whose outcome the event `end` reports."""
+    assert end.outcome is not None
+    return RunResult(
+        status=end.outcome,
+        text=end.get_text(),
+        state=state,
+        interrupts=interrupts,
+        usage=usage,
+        truncated=end.interrupted,
+        session_id=session_id,
+        invocation_id=end.invocation_id,
+        error=end.error_message,
+    )

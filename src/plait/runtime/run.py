@@ -1,0 +1,110 @@
+"""What all the code of one run shares."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from langgraph.runtime import RunControl
+
+from plait import telemetry
+from plait.runtime.budget import Budget, Limits
+from plait.sessions.blobs import digest
+from plait.sessions.head import OpenInterrupt
+from plait.sessions.writer import SessionWriter
+
+if TYPE_CHECKING:
+    from plait.memory import MemoryStore
+
+
+@dataclass(slots=True)
+class Settings:
+    """What a `Runner` was given that its runs need."""
+
+    limits: Limits
+    lease_seconds: float
+    memory: "MemoryStore | None"
+
+
+class Run:
+    """One stretch of a turn: from its start or a resume, to its end or a pause.
+
+    `control` is how its graphs are drained, and `state` gives the session's state as of the last step.
+    """
+
+    def __init__(
+        self,
+        writer: SessionWriter,
+        settings: Settings,
+        control: RunControl,
+        state: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.writer, self.settings, self.control, self.state = writer, settings, control, state
+        self.is_traced = telemetry.is_on()
+        self.head, self.key, self.journal = writer.head, writer.key, writer.journal
+        self.budget = Budget(settings.limits, self.head)
+        # The interrupts that are open if the run pauses now, by id.
+        self._interrupts: dict[str, OpenInterrupt] = {}
+        # Under each path, the interrupts from before this run that it brought no answer to.
+        self._unanswered: defaultdict[str, list[OpenInterrupt]] | None = None
+        self._halts: list[tuple[str, Exception]] = []
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the run was cancelled, was told to stop where it is, or has ended."""
+        return self.writer.is_closing
+
+    def unique(self, name: str) -> str:
+        """An id for `name` that is the same whenever this turn is run, and in no other turn."""
+        return digest(f"{self.head.nonce}{name}").replace("-", "A").replace("_", "B")
+
+    def note_progress(self) -> None:
+        """Something has finished, so the crashes before it don't count against the run."""
+        self.head.takeovers = 0
+
+    def halt(self, path: str, error: Exception) -> Exception:
+        """End the run with `error`, which arose at `path`, whatever code around that place catches it."""
+        self._halts.append((path, error))
+        return error
+
+    def halted_within(self, path: str = "") -> Exception | None:
+        """The error of a `halt` at `path` or inside it."""
+        return (
+            next((error for at, error in self._halts if is_within(at, path)), None) if self._halts else None
+        )
+
+    def open_interrupt(self, interrupt: OpenInterrupt) -> None:
+        self._interrupts[interrupt.id] = interrupt
+
+    def interrupts_within(self, path: str = "") -> list[OpenInterrupt]:
+        return [each for each in self._interrupts.values() if is_within(each.path, path)]
+
+    def withdraw_interrupts(self, path: str) -> None:
+        """Drop the interrupts of a node that failed, such as those from another branch of its nested graph."""
+        for interrupt in self.interrupts_within(path):
+            del self._interrupts[interrupt.id]
+
+    def still_waits(self, path: str) -> bool:
+        """Whether the node at `path` has open interrupts and no new answer, so that it need not run."""
+        if not self.head.questions:
+            return False
+        if self._unanswered is None:
+            self._unanswered = defaultdict(list)
+            answered = {place for path in self.head.answered for place in _enclosing(path)}
+            for interrupt in self.head.open_interrupts():
+                for place in set(_enclosing(interrupt.path)) - answered:
+                    self._unanswered[place].append(interrupt)
+        waiting = self._unanswered.get(path, ())
+        self._interrupts.update((interrupt.id, interrupt) for interrupt in waiting)
+        return bool(waiting)
+
+
+def is_within(path: str, outer: str) -> bool:
+    """Whether `path` is the place `outer`, or a place inside it."""
+    return path == outer or path.startswith(f"{outer}/")
+
+
+def _enclosing(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]

@@ -1,0 +1,165 @@
+"""The one durable call. Model calls, tool calls, `ctx.once`, scripts, searches and memory are all steps.
+
+A step is known by its scope's path and its key. Once it has a result, code that runs again in the same
+turn gets that result and doesn't call out again. A kind of step says what to do; this file decides when.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar, final
+
+from plait.errors import StateError
+from plait.runtime.context import Paused, Scope
+from plait.runtime.failures import cause_of, contained, is_failure
+
+T = TypeVar("T")
+
+# How long an effect may go on after a parallel node has failed.
+GRACE_SECONDS = 30.0
+
+
+class Step(ABC, Generic[T]):
+    """Subclass this and write `act`. Its result must be storable, and not `None`."""
+
+    # A step with effects begins only after a commit, is committed before the run goes on, and may finish
+    # when a parallel node fails. Any other shares the next commit, and is done anew if its node fails.
+    has_effects = False
+    # Names the result in the error if it can't be stored.
+    what = "The result"
+    # Whether the result is held to the size that one value may have.
+    bounded = True
+
+    def __init__(self, scope: Scope, key: str) -> None:
+        self.scope, self.key = scope, key
+
+    @property
+    def path(self) -> str:
+        """The place that holds all that happens within this step, and nothing else."""
+        return f"{self.scope.path}/{self.key}"
+
+    @property
+    def is_done(self) -> bool:
+        return self.key in self.scope.run.journal.at(self.scope.path)
+
+    @abstractmethod
+    async def act(self, *args: Any) -> Any:
+        """Call the outside world. Only `call` may call this."""
+
+    async def perform(self) -> T:
+        """Give the step's result. Override this to do something around `call`, such as asking for approval."""
+        result: T = await self.call()
+        return result
+
+    def on_error(self, error: Exception) -> T:
+        """The result to store for a failure. By default none is: the error is raised, and a retry acts again."""
+        raise error
+
+    def on_unstorable(self, error: StateError) -> T:
+        """The result to store in place of one that can't be."""
+        return self.on_error(error)
+
+    def on_stored(self, result: T) -> None:
+        """Report the result. What this emits is committed together with it."""
+
+    @final
+    async def run(self) -> T:
+        """The stored result, after performing the step if there is none yet."""
+        scope = self.scope
+        if self.has_effects:
+            scope.attempt.keep_steps()
+        if not self.is_done:
+            await (_finish_despite_cancel(self._execute(), scope) if self.has_effects else self._execute())
+        if not self.has_effects:
+            scope.attempt.discard_on_retry([(scope.path, self.key)])
+        # Also the first time, so that code gets what it would get after a restart.
+        result: T = scope.load(self.key)
+        return result
+
+    @final
+    async def call(self, *args: Any) -> Any:
+        """`act`, provided that this process still has the session."""
+        run = self.scope.run
+        if self.has_effects:
+            await run.writer.commit()
+        # Checked after that commit too, during which the process may have been frozen.
+        if run.writer.lease_in_doubt:
+            await run.writer.commit()
+        with contained:
+            return await self.act(*args)
+
+    async def _execute(self) -> None:
+        try:
+            with contained:
+                result = await self.perform()
+        except Exception as error:
+            if not is_failure(error):
+                raise
+            self._raise_if_ending(error)
+            result = self.on_error(error)
+        else:
+            self._raise_if_ending(None)
+        try:
+            self.scope.save(self.key, result, self.what, bounded=self.bounded)
+        except StateError as error:
+            self.scope.save(self.key, result := self.on_unstorable(error), self.what)
+        self.on_stored(result)
+        run = self.scope.run
+        run.note_progress()
+        if self.has_effects:
+            await run.writer.commit()
+        else:
+            run.writer.commit_after_linger()
+
+    def _raise_if_ending(self, error: Exception | None) -> None:
+        """A lost lease, a spent budget and a pause are never a step's result, even if its code caught them."""
+        run = self.scope.run
+        if run.writer.failure:
+            raise run.writer.failure
+        if halt := run.halted_within(self.path):
+            raise error if error and cause_of(error) is halt else halt
+        if self.scope.attempt.is_paused and run.interrupts_within(self.path):
+            raise Paused
+
+
+class _Call(Step[list[Any]]):
+    """A step that is one function call and needs no class of its own. Use it through `call_step`."""
+
+    bounded = False
+
+    def __init__(
+        self, scope: Scope, key: str, action: Callable[[], Awaitable[Any]], has_effects: bool
+    ) -> None:
+        super().__init__(scope, key)
+        self._action, self.has_effects = action, has_effects
+
+    async def act(self, *args: Any) -> list[Any]:
+        return [await self._action()]
+
+
+async def call_step(
+    scope: Scope, key: str, action: Callable[[], Awaitable[T]], *, has_effects: bool = False
+) -> T:
+    """The result of `action`, which may be `None`, as the step `key` of `scope`."""
+    result: T = (await _Call(scope, key, action, has_effects).run())[0]
+    return result
+
+
+async def _finish_despite_cancel(effect: Awaitable[None], scope: Scope) -> None:
+    """A node that fails cancels the parallel ones. Their effects may finish, or a resume would repeat them."""
+    task = asyncio.ensure_future(effect)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        deadline = time.monotonic() + GRACE_SECONDS
+        while scope.attempt.is_failing() and not (
+            task.done() or scope.run.is_stopping or time.monotonic() > deadline
+        ):
+            # LangGraph cancels a failed node's siblings more than once.
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task], timeout=0.05)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        raise
