@@ -11,7 +11,7 @@ import pytest
 from plait.errors import InvalidArgument, LeaseLost, SessionBusy
 from plait.storage.base import MAX_ID_LENGTH, MAX_NAME_LENGTH, NEW, Batch, Query, SessionKey
 from plait.storage.in_memory import InMemoryStorage
-from tests.support.storages import KEY, lease_on, save
+from tests.support.storages import KEY, lapsed, lease_on, save
 
 OTHER = KEY._replace(session_id="s2")
 
@@ -76,12 +76,11 @@ async def test_only_one_of_many_takers_gets_the_lease(storage):
 
 async def test_a_lapsed_lease_is_good_until_somebody_takes_the_session(storage):
     frozen = await lease_on(storage, seconds=0.01)
-    await asyncio.sleep(0.02)
-    assert (await storage.read(KEY)).lease_left == 0
+    await lapsed(storage)
     assert not await storage.request_cancel(KEY)
     await storage.commit(frozen, Batch(head=b"kept", events=[b"kept"], puts={"a": b"kept"}))
 
-    await asyncio.sleep(0.02)
+    await lapsed(storage)
     await lease_on(storage)
     stale = Batch(
         b"x", "x", events=[b"x"], puts={"b": b"x"}, deletes=["a"], delete_prefixes=[""], release=True

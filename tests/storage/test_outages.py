@@ -1,7 +1,6 @@
 """Connections that break, and servers that crash, hang, fill up or refuse."""
 
 import asyncio
-import time
 from contextlib import closing
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from plait.errors import LeaseLost, StorageError
 from plait.storage.base import Batch
 from tests.support.servers import PASSWORD, MariaDB, Postgres, Proxy, Redis
-from tests.support.storages import KEY, lease_on, save
+from tests.support.storages import KEY, lapsed, lease_on, save
 
 
 @pytest.fixture(params=["postgres", "mariadb", "redis"])
@@ -144,7 +143,7 @@ async def test_a_worker_frozen_inside_a_transaction_does_not_keep_the_session(ma
     with Proxy(mariadb_url + "?ssl_disabled=true&timeout=2") as proxy:
         frozen = connect(proxy.url)
         lease = await lease_on(frozen, seconds=0.01)
-        time.sleep(0.02)
+        await lapsed(successor)
         proxy.lose_reply_to(b"INTO plait_events", lambda: asyncio.run(save(successor, events=[b"successor"])))
         with pytest.raises(LeaseLost):
             await frozen.commit(lease, Batch(events=[b"frozen"]))

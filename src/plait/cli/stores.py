@@ -47,7 +47,7 @@ class LazyMemory:
 
 def is_missing(location: str) -> bool:
     """Whether this names a SQLite file that is not there."""
-    from plait.storage.address import parse
+    from plait.database.address import parse
 
     if "://" in location and not location.lower().startswith("sqlite"):
         return False

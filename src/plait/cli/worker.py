@@ -76,9 +76,9 @@ def worker(
     tls_server_name: TlsServerName = None,
 ) -> None:
     """Run an agent's turns for a Temporal server, until SIGTERM or Ctrl-C."""
+    from plait.database.address import parse
     from plait.runners import Runner
     from plait.sessions import session_service
-    from plait.storage.address import parse
     from plait.workers import Worker
 
     config = temporal_config(

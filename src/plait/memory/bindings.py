@@ -1,4 +1,4 @@
-"""Which memory session the running task is in."""
+"""Tracks which agent and memory session each asyncio task is bound to."""
 
 import asyncio
 import weakref
@@ -12,10 +12,10 @@ from plait.memory.scope import Caller
 @dataclass(eq=False, slots=True)
 class _Binding:
     caller: Caller
-    maker: "weakref.ref[asyncio.Task[object]] | None" = None
+    owner: "weakref.ref[asyncio.Task[object]] | None" = None
 
-    def is_mine(self) -> bool:
-        return self.maker is not None and self.maker() is asyncio.current_task()
+    def is_owned_by_current_task(self) -> bool:
+        return self.owner is not None and self.owner() is asyncio.current_task()
 
 
 class Bindings:
@@ -29,16 +29,16 @@ class Bindings:
         return self._find().caller
 
     def peek(self) -> Caller:
-        """Like `current`, but unbound where that is not clear."""
+        """Like `current`, but return an unbound caller where that would raise."""
         try:
             return self.current()
         except InvalidArgument:
             return Caller()
 
     def bind(self, caller: Caller) -> Caller | None:
-        """Enter a session. Returns the one that this takes the place of, if this task had made one."""
+        """Bind the running task. Return the caller that it replaces, if this task had bound one."""
         own = self._own.get(None)
-        replaced = self.release() if own and own.is_mine() else None
+        replaced = self.release() if own and own.is_owned_by_current_task() else None
         task = asyncio.current_task()
         binding = _Binding(caller, weakref.ref(task) if task else None)
         self._open.append(binding)
@@ -46,14 +46,14 @@ class Bindings:
         return replaced
 
     def release(self) -> Caller:
-        """Leave the session, and return it."""
+        """Unbind the running task, and return the caller that it was bound to."""
         binding = self._find()
         caller = binding.caller
         if binding in self._open:
             self._open.remove(binding)
-            # When the maker leaves, tasks that it started stay bound: their late writes must not turn
-            # public. When another task ends the session, as `wait_for` does, the maker must leave too.
-            if not binding.is_mine():
+            # When the owner leaves, tasks that it started stay bound: their late writes must not turn
+            # public. When another task ends the session, as `wait_for` does, the owner must leave too.
+            if not binding.is_owned_by_current_task():
                 binding.caller = Caller()
         self._own.set(_Binding(Caller()))
         return caller

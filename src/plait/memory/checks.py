@@ -39,7 +39,7 @@ def text(value: object, what: str, limit: int = MAX_NAME) -> str:
 
 
 def safe_text(value: object, what: str, force_unsafe: bool, limit: int = MAX_CONTENT) -> str:
-    """Text that may be remembered: not blank, and with no credential unless that is forced."""
+    """Check text to be stored: it is not blank, and holds no credential unless `force_unsafe` is set."""
     checked = text(value, what, limit)
     if checked.isspace():
         raise InvalidArgument(f"{what} is empty.")
@@ -108,7 +108,7 @@ def lifetime(value: object, what: str, unit: float = 1) -> float:
 
 
 def position(cursor: object) -> int:
-    """Where a listing, latest first, goes on."""
+    """The sequence number below which a listing continues."""
     if cursor is None:
         return 2**63 - 1
     if not isinstance(cursor, str) or not re.fullmatch("[0-9]{1,18}", cursor):
@@ -143,7 +143,7 @@ def _check_shape(value: object, what: str, depth: int) -> None:
 
 
 def query(value: object) -> str:
-    """Any text is a query. What is past the length of an entry is left out."""
+    """Accept any text as a query, cut to the length of an entry."""
     if not isinstance(value, str):
         raise InvalidArgument(f"The query must be text, not {type(value).__name__}.")
     return UNSTORABLE.sub(" ", value[:MAX_CONTENT]).strip()

@@ -1,4 +1,4 @@
-"""Adds, updates and deletes single entries on behalf of a scope."""
+"""Adds, updates and deletes single entries on behalf of a caller."""
 
 from plait.errors import InvalidArgument
 from plait.memory import checks
@@ -16,7 +16,7 @@ def get(db: Connection, caller: Caller, id: str) -> Record | None:
 
 def add(engine: Engine, caller: Caller, record: Record, key: str | None) -> Added:
     (vector,) = engine.embed([record.text])
-    with engine.database.write(caller.user) as db:
+    with engine.backend.write(caller.user) as db:
         return activity.once(db, caller, key, lambda: _add(db, caller, record, vector))
 
 
@@ -33,11 +33,11 @@ def _add(db: Connection, caller: Caller, record: Record, vector: Vector | None) 
 
 
 def update(engine: Engine, caller: Caller, id: str, content: str) -> Record:
-    with engine.database.read() as db:
+    with engine.backend.read() as db:
         draft = _editable(db, caller, id)
     draft.content = content
     (vector,) = engine.embed([draft.text])
-    with engine.database.write(caller.user) as db:
+    with engine.backend.write(caller.user) as db:
         record = _editable(db, caller, id)
         if record.content == content:
             return record

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
-from plait.memory.backends.base import Connection, Database
+from plait.memory.backends.base import Backend, Connection
 from plait.memory.embedders import Embedder
 from plait.memory.tables.entries import Vector
 
@@ -17,10 +17,10 @@ T = TypeVar("T")
 
 
 class Engine:
-    """All work is done by blocking code in threads, so it belongs to no event loop and holds none up."""
+    """Runs a store's blocking work in threads, so any event loop can use it without being blocked."""
 
-    def __init__(self, database: Database, embedder: Embedder | None) -> None:
-        self.database = database
+    def __init__(self, backend: Backend, embedder: Embedder | None) -> None:
+        self.backend = backend
         self._embedder = embedder
         self._lock = threading.Lock()
         self._searcher: Searcher | None = None
@@ -31,7 +31,7 @@ class Engine:
         from plait.memory.search.searcher import Searcher
 
         with self._lock:
-            self._searcher = self._searcher or Searcher(self.database, self._embedder)
+            self._searcher = self._searcher or Searcher(self.backend, self._embedder)
             return self._searcher
 
     def embed(self, texts: list[str]) -> list[Vector | None]:
@@ -46,14 +46,14 @@ class Engine:
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         def transaction() -> T:
-            with self.database.read() as db:
+            with self.backend.read() as db:
                 return work(db)
 
         return await self.call(transaction)
 
     async def write(self, user: str | None, work: Callable[[Connection], T]) -> T:
         def transaction() -> T:
-            with self.database.write(user) as db:
+            with self.backend.write(user) as db:
                 return work(db)
 
         return await self.call(transaction)
@@ -61,7 +61,7 @@ class Engine:
     async def close(self) -> None:
         threads, self._threads = self._threads, _threads()
         await asyncio.to_thread(threads.shutdown)
-        await asyncio.to_thread(self.database.close)
+        await asyncio.to_thread(self.backend.close)
         self._searcher = None
 
 

@@ -37,25 +37,25 @@ class MemoryMethods(ABC):
 
     @abstractmethod
     def _caller(self) -> Caller:
-        """On whose behalf the running call is made."""
+        """The user, agent and session on whose behalf the running call is made."""
 
     @abstractmethod
     def _session_caller(self, agent_id: str | None) -> Caller:
-        """The scope of a new session, which binds `agent_id` if that is given."""
+        """The caller for a new session, bound to `agent_id` if that is given."""
 
     @abstractmethod
     def _enter(self, caller: Caller) -> Caller | None:
-        """Go into a session. Returns the one that ends by this."""
+        """Make this caller's session the current one. Return the caller whose session it replaces, if any."""
 
     @abstractmethod
     def _leave(self) -> Caller: ...
 
     def _export_caller(self) -> Caller | None:
-        """What an export covers. `None` is the whole store."""
+        """The caller whose data an export holds, or `None` for the whole store."""
         return self._caller()
 
     def _receipt_key(self, *call: object) -> str | None:
-        """What a write is known by in every attempt, if it is to happen once."""
+        """The idempotency key of a write, or `None` if this object's writes have none."""
         return None
 
     @abstractmethod

@@ -19,7 +19,10 @@ NOBODY = ""
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """A user's buckets and those of no user, beneath `roots`. No roots means all that are not private."""
+    """The buckets that a read covers: the user's and the common ones, under the namespaces in `roots`.
+
+    With no roots, it covers every namespace that is not private.
+    """
 
     user: str
     roots: tuple[str, ...] = ()
@@ -38,14 +41,14 @@ class View:
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """On whose behalf a call is made, and in which memory session."""
+    """The user and agent on whose behalf a call is made, and their open memory session."""
 
     user: str = NOBODY
     agent: str = NOBODY
     session: str | None = None
 
     def view(self, namespace: str | None = None, include_shared: bool | None = None) -> View:
-        """What a search with these arguments covers."""
+        """The view that a search with these arguments covers."""
         if not self.agent:
             if include_shared:
                 raise InvalidArgument(
@@ -66,13 +69,13 @@ class Caller:
         return View(self.user, roots)
 
     def view_of(self, namespace: str) -> View | None:
-        """The part of this scope under one namespace, or `None` if that is out of its reach."""
+        """The view of one namespace, or `None` if this caller may not read it."""
         if self.agent and namespace.partition("/")[0] not in self.view().roots:
             return None
         return View(self.user, (namespace,))
 
     def destination(self, namespace: str | None) -> str:
-        """Where a new entry goes."""
+        """The namespace that a new entry goes to."""
         if namespace is None:
             return PRIVATE + self.agent if self.agent else DEFAULT
         if (agent := agent_of(checks.namespace(namespace))) is not None:

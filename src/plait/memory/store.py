@@ -9,7 +9,7 @@ from typing import Literal
 
 from plait.errors import InvalidArgument
 from plait.memory import checks, embedders
-from plait.memory.backends import database_at
+from plait.memory.backends import backend_at
 from plait.memory.bindings import Bindings
 from plait.memory.embedders import Embedder
 from plait.memory.engine import Engine
@@ -78,7 +78,7 @@ class AgentMemory(MemoryMethods):
     def _receipt_key(self, *call: object) -> str | None:
         if self._prefix is None:
             return None
-        # Not by position: an attempt may skip a call, and its next one would be dropped as a repeat.
+        # Keyed by arguments, not by position: a retry may skip a call, which would shift the later ones.
         name = hashlib.sha256(json.dumps([self._prefix, *call]).encode()).hexdigest()[:32]
         self._calls[name] += 1
         return f"{name}.{self._calls[name]}"
@@ -99,7 +99,7 @@ class MemoryStore(MemoryMethods):
         location: str | os.PathLike[str] | None = None,
         embedder: Embedder | Literal["auto"] | None = "auto",
     ) -> None:
-        self._engine = Engine(database_at(location), embedders.choose(embedder))
+        self._engine = Engine(backend_at(location), embedders.choose(embedder))
         self._bindings = Bindings()
 
     @property
@@ -144,7 +144,7 @@ class MemoryStore(MemoryMethods):
 
     async def compact(self) -> None:
         """Rewrite the database's files without what was deleted or has expired. Writers wait meanwhile."""
-        await self._engine.call(lambda: maintenance.compact(self._engine.database))
+        await self._engine.call(lambda: maintenance.compact(self._engine.backend))
 
     async def close(self) -> None:
         """End the open sessions, and let go of connections and threads. The store may be used again."""

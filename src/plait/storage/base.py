@@ -124,7 +124,7 @@ class Storage(Protocol):
 
         The token is checked inside the transaction, and `LeaseLost` raised if it has moved on or the
         lease was released. After a dropped connection, the revision tells whether the batch landed.
-        A lease has one commit in flight at a time. A future, begun at once, spares each step a task.
+        A lease has one commit in flight at a time. Returning a future spares each step a task.
         """
 
     async def amend(self, key: SessionKey, name: str, data: bytes | None) -> bool:
@@ -134,10 +134,10 @@ class Storage(Protocol):
         """
 
     async def request_cancel(self, key: SessionKey) -> bool:
-        """Flag the live lease on a session. False if there is none."""
+        """Ask the holder of the session's lease to cancel. False if no lease is live."""
 
     async def cancel_requests(self, leases: Collection[Lease]) -> list[Lease]:
-        """Those of `leases` that are flagged, in one round trip."""
+        """Return the leases that have a request to cancel, in one round trip."""
 
     async def read(self, key: SessionKey) -> SessionRow | None:
         """The session's row."""
@@ -161,10 +161,10 @@ class Storage(Protocol):
         """Remove a session with its events and records, leased or not. False if there was none."""
 
     async def compact(self) -> None:
-        """Give back the space of what was deleted, and wipe its bytes, where the backend can."""
+        """Reclaim the space of deleted data, and wipe its bytes, where the backend can."""
 
     async def close(self) -> None:
-        """Let go of connections and threads."""
+        """Close connections and stop threads."""
 
 
 def busy(key: SessionKey, lease_left: float) -> SessionBusy:

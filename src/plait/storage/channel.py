@@ -13,7 +13,7 @@ import ormsgpack
 from plait.errors import StorageError
 from plait.storage.base import SessionKey
 from plait.storage.driver import Connection, Driver
-from plait.storage.pool import Link, Pool
+from plait.storage.pool import Pool, ReconnectingConnection
 
 BACKLOG = 10_000
 # Messages arrive at once. This is how long a new listener may wait to be subscribed.
@@ -23,15 +23,15 @@ _POLL_SECONDS = 0.05
 class PubSub(Connection, Protocol):
     def publish(self, topic: str, payload: bytes) -> None: ...
 
-    def follow(self, topics: set[str]) -> None:
+    def subscribe(self, topics: set[str]) -> None:
         """Subscribe to just these topics, and wait until the server has done so."""
 
     def receive(self, seconds: float) -> Iterable[tuple[str, bytes]]:
-        """Topics and payloads, waiting that long for the first."""
+        """Return the topics and payloads that have arrived, waiting up to `seconds` for the first."""
 
 
 class _Listener:
-    """Filled by the listening thread, and read on the loop that made it."""
+    """A queue of messages that the listening thread fills, and an event loop reads."""
 
     def __init__(self, topic: str) -> None:
         self.topic = topic
@@ -118,14 +118,14 @@ class PubSubChannel:
         return thread
 
     def _serve(self) -> None:
-        link = Link(self._driver)
+        db = ReconnectingConnection(self._driver)
         while self._is_needed():
             try:
-                link.call(self._poll)
+                db.call(self._poll)
             except Exception as error:
                 if self._thread is threading.current_thread():
-                    self._end_all(self._driver.explain(error))
-        link.close()
+                    self._end_all(self._driver.database.explain(error))
+        db.close()
 
     def _is_needed(self) -> bool:
         with self._lock:
@@ -138,7 +138,7 @@ class PubSubChannel:
             if self._thread is not threading.current_thread():
                 return
             listeners = {topic: list(group) for topic, group in self._listeners.items()}
-        connection.follow(set(listeners))
+        connection.subscribe(set(listeners))
         for group in listeners.values():
             for listener in group:
                 if not listener.subscribed:

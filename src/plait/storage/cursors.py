@@ -1,4 +1,4 @@
-"""A place in a listing, as text that a caller hands back."""
+"""Encodes a position in a listing as a cursor, which a caller passes to get the next page."""
 
 import re
 import zlib

@@ -1,18 +1,15 @@
-"""What a database supplies to `ThreadedStorage`: blocking connections, and the meaning of their errors.
+"""What a database supplies to `ThreadedStorage`: blocking connections.
 
 Any call may be repeated on a new connection after its reply was lost, so each is safe to repeat.
 Stored times are whole microseconds since the epoch.
 """
 
 import secrets
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from plait.errors import StorageError
-from plait.storage.address import Address
+from plait.database.base import Database
 from plait.storage.base import Batch, Lease, Query, SessionKey, SessionRow
 from plait.storage.cursors import Position
 
@@ -21,7 +18,7 @@ MICROSECONDS = 1_000_000
 
 @dataclass(slots=True)
 class Commit:
-    """A batch on its way. The session's row keeps `stamp`, which shows that this very batch landed."""
+    """A batch to write. Its random `stamp` is stored with it, so a retry can tell that it was applied."""
 
     lease: Lease
     batch: Batch
@@ -33,7 +30,7 @@ class Commit:
         return len(batch.head or b"") + sum(map(len, batch.events)) + sum(map(len, batch.puts.values()))
 
 
-class Stored(NamedTuple):
+class StoredRow(NamedTuple):
     """A session's row as a database returns it."""
 
     app_name: str | bytes
@@ -69,14 +66,14 @@ class Stored(NamedTuple):
 class Connection(Protocol):
     """Methods without a docstring are those of `Storage`."""
 
-    def acquire(self, key: SessionKey, token: str, seconds: float, create: bool) -> Stored | None:
-        """Give the session to `token` unless its lease is live. The row says who holds it now."""
+    def acquire(self, key: SessionKey, token: str, seconds: float, create: bool) -> StoredRow | None:
+        """Lease the session to `token`, unless another lease is live. Return the row, with its holder."""
 
     def write(self, commits: Sequence[Commit]) -> list[bool]:
-        """Apply those whose token and revision match their session's, and say which did."""
+        """Apply each commit whose token and revision match its session's. Return which were applied."""
 
     def stamps(self, lease: Lease) -> Collection[int]:
-        """The stamps of the session's last commit, and of the last before its latest `acquire`."""
+        """The stamps of the session's last commit and of the last commit before its latest `acquire`."""
 
     def release(self, key: SessionKey, token: str) -> bool:
         """End the lease, if `token` still holds it."""
@@ -85,10 +82,10 @@ class Connection(Protocol):
 
     def request_cancel(self, key: SessionKey) -> bool: ...
 
-    def flagged(self, row_ids: Sequence[int]) -> Collection[str]:
-        """The tokens of those of the sessions that were asked to cancel."""
+    def cancel_requested(self, row_ids: Sequence[int]) -> Collection[str]:
+        """The lease tokens of the given sessions that have a request to cancel."""
 
-    def read(self, key: SessionKey) -> Stored | None: ...
+    def read(self, key: SessionKey) -> StoredRow | None: ...
 
     def events(self, key: SessionKey, after: int, last: int) -> list[bytes]:
         """The events numbered above `after`, up to and including `last`."""
@@ -99,8 +96,8 @@ class Connection(Protocol):
 
     def names(self, key: SessionKey, prefix: str) -> list[str]: ...
 
-    def find(self, query: Query, below: Position, limit: int) -> list[Stored]:
-        """In any order, the latest sessions under `below` with the query's app, user, status and waiting."""
+    def find(self, query: Query, below: Position, limit: int) -> list[StoredRow]:
+        """The latest sessions before `below` that match the query's filters, in any order."""
 
     def delete(self, key: SessionKey) -> None: ...
 
@@ -109,64 +106,25 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-class Fault(Enum):
-    """What is wrong with a database, and what to do about it."""
-
-    UNREACHABLE = "can't be reached, or doesn't answer", "Check that the server is up and db_url is right."
-    LOCKED = "stayed locked by another connection", "End the transaction that holds it, then try again."
-    DENIED = "refused access", "Check the user and password in db_url, and that user's rights."
-    MISSING = "does not exist", "Create it, or correct db_url."
-    FULL = "is out of space", "Free some, then try again. What was committed is safe."
-    DAMAGED = "is damaged, or is not a database", "Restore it from a backup, or correct db_url."
-    UNWRITABLE = "can't be opened or written", "Check its location, permissions and free space."
-    OTHER = "refused an operation", ""
-
-
 C = TypeVar("C", bound=Connection, covariant=True)
 
 
-class Driver(ABC, Generic[C]):
-    """One database. `writers` and `readers` are the most connections that each kind of work may open."""
+@dataclass(frozen=True)
+class Driver(Generic[C]):
+    """Makes a database's connections. `writers` and `readers` are the most that each kind of work opens."""
 
-    product: str
-    writers = 2
-    readers = 4
-
-    def __init__(self, address: Address) -> None:
-        self.address = address
-
-    @abstractmethod
-    def connect(self) -> C:
-        """A connection to a database whose schema is this release's."""
-
-    @abstractmethod
-    def diagnose(self, error: Exception) -> Fault:
-        """Only `UNREACHABLE` is tried again."""
-
-    def explain(self, error: Exception) -> StorageError:
-        if isinstance(error, StorageError):
-            return error
-        problem, advice = self.diagnose(error).value
-        detail = self.address.redact(" ".join(str(error).split()) or type(error).__name__)
-        return StorageError(f"{self} {problem} ({detail}). {advice}".rstrip())
-
-    def require_known(self, version: int, latest: int) -> None:
-        if version > latest:
-            raise StorageError(
-                f"{self} was written by a newer release of Plait (schema {version}; this release knows "
-                f"up to {latest}). Upgrade Plait. Nothing was changed."
-            )
-
-    def __str__(self) -> str:
-        return f"The {self.product} database at {self.address}"
+    database: Database
+    connect: Callable[[], C]
+    writers: int = 2
+    readers: int = 4
 
 
 def text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode()
 
 
-def span(lease_seconds: float) -> int:
-    return round(lease_seconds * MICROSECONDS)
+def microseconds(seconds: float) -> int:
+    return round(seconds * MICROSECONDS)
 
 
 def prefix_end(prefix: str) -> str:

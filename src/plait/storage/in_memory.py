@@ -188,7 +188,7 @@ class InMemoryStorage:
             return self._sessions.pop(key, None) is not None
 
     async def compact(self) -> None:
-        """There is nothing to give back."""
+        """Do nothing: deleted sessions take no space."""
 
     async def close(self) -> None:
-        """The sessions stay."""
+        """Do nothing: the sessions are kept for further use."""

@@ -12,9 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from plait.database.base import Fault
 from plait.errors import LeaseLost
 from plait.storage.base import lost
-from plait.storage.driver import C, Commit, Connection, Driver, Fault
+from plait.storage.driver import C, Commit, Connection, Driver
 
 T = TypeVar("T")
 
@@ -32,9 +33,9 @@ class _Job:
 
 
 class Pool(Generic[C]):
-    """Starts tasks in the order given. A task runs even if its caller was cancelled.
+    """Starts tasks in the order of their submission. A task runs even if its caller was cancelled.
 
-    Commits that wait side by side share a transaction, and so one round trip and one fsync.
+    Consecutive commits in the queue share a transaction, and so one round trip and one fsync.
     """
 
     def __init__(self, driver: Driver[C], size: int) -> None:
@@ -47,46 +48,46 @@ class Pool(Generic[C]):
         self._changed = threading.Condition(threading.Lock())
         self._jobs: deque[_Job] = deque()
         self._threads: list[threading.Thread] = []
-        self._serving = self._idle = self._closers = 0
+        self._running = self._idle = self._closing = 0
 
     def run(self, task: Callable[[C], T] | Commit) -> asyncio.Future[T]:
         job = _Job(task, asyncio.get_running_loop().create_future())
         with self._changed:
             self._jobs.append(job)
-            if len(self._jobs) > self._idle and self._serving < self._size:
+            if len(self._jobs) > self._idle and self._running < self._size:
                 thread = threading.Thread(target=self._serve, name="plait-storage", daemon=True)
                 thread.start()
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-                self._serving += 1
+                self._running += 1
             self._changed.notify()
         return job.future
 
     def close(self, timeout: float | None = None) -> None:
-        """Block until what was given has run and the connections are closed."""
+        """Block until the queued jobs have run and the connections are closed."""
         with self._changed:
-            self._closers += 1
+            self._closing += 1
             threads = self._threads
             self._changed.notify_all()
         for thread in threads:
             thread.join(timeout)
         with self._changed:
-            self._closers -= 1
+            self._closing -= 1
 
     def _serve(self) -> None:
-        link = Link(self._driver)
-        while jobs := self._take():
-            self._perform(link, jobs)
+        db = ReconnectingConnection(self._driver)
+        while jobs := self._next_jobs():
+            self._perform(db, jobs)
             # An idle thread must not keep a large batch alive.
             del jobs
-        link.close()
+        db.close()
 
-    def _take(self) -> list[_Job]:
+    def _next_jobs(self) -> list[_Job]:
         with self._changed:
             self._idle += 1
-            self._changed.wait_for(lambda: self._jobs or self._closers, IDLE_SECONDS)
+            self._changed.wait_for(lambda: self._jobs or self._closing, IDLE_SECONDS)
             self._idle -= 1
             if not self._jobs:
-                self._serving -= 1
+                self._running -= 1
                 return []
             return [self._jobs.popleft() for _ in range(self._group_length())]
 
@@ -102,27 +103,27 @@ class Pool(Generic[C]):
             sessions.add(job.task.lease.row_id)
         return len(sessions) or 1
 
-    def _perform(self, link: "Link[C]", jobs: list[_Job]) -> None:
+    def _perform(self, db: "ReconnectingConnection[C]", jobs: list[_Job]) -> None:
         try:
-            outcomes = link.call(lambda connection: _execute(connection, jobs))
+            outcomes = db.call(lambda connection: _execute(connection, jobs))
         except Exception as error:
-            if self._driver.diagnose(error) in (Fault.UNREACHABLE, Fault.LOCKED):
-                # Those behind have waited too; each in turn would wait as long again.
+            if self._driver.database.diagnose(error) in (Fault.UNREACHABLE, Fault.LOCKED):
+                # Fail the queued jobs too, or each in turn would wait for the whole timeout.
                 with self._changed:
                     jobs += self._jobs
                     self._jobs.clear()
             elif len(jobs) > 1:
                 # One session's bad batch must not fail the others.
                 for job in jobs:
-                    self._perform(link, [job])
+                    self._perform(db, [job])
                 return
-            outcomes = [self._driver.explain(error) for _ in jobs]
+            outcomes = [self._driver.database.explain(error) for _ in jobs]
         for job, outcome in zip(jobs, outcomes, strict=True):
             job.outcome = outcome
-        _deliver(jobs)
+        _send_results(jobs)
 
 
-class Link(Generic[C]):
+class ReconnectingConnection(Generic[C]):
     """A connection that is opened when needed, and again when it drops."""
 
     def __init__(self, driver: Driver[C]) -> None:
@@ -138,8 +139,11 @@ class Link(Generic[C]):
                 return work(self._connection)
             except Exception as error:
                 self.close()
-                deadline = deadline or time.monotonic() + self._driver.address.reconnect_seconds
-                if self._driver.diagnose(error) is not Fault.UNREACHABLE or time.monotonic() >= deadline:
+                deadline = deadline or time.monotonic() + self._driver.database.address.reconnect_seconds
+                if (
+                    self._driver.database.diagnose(error) is not Fault.UNREACHABLE
+                    or time.monotonic() >= deadline
+                ):
                     raise
             time.sleep(pause)
             pause = min(pause * 2 + 0.02, 0.5)
@@ -155,20 +159,20 @@ def _execute(connection: Connection, jobs: Sequence[_Job]) -> Sequence[Any]:
     if not isinstance(task := jobs[0].task, Commit):
         return [task(connection)]
     commits = [job.task for job in jobs if isinstance(job.task, Commit)]
-    refusals = [
-        None if applied else _refusal(connection, commit)
+    rejections = [
+        None if applied else _rejection(connection, commit)
         for commit, applied in zip(commits, connection.write(commits), strict=True)
     ]
-    # Here, not in the caller, which may have been cancelled; and last, as the above may be repeated.
-    for commit, refusal in zip(commits, refusals, strict=True):
-        if refusal is None:
+    # Leases advance here because the caller may be cancelled, and last because the above may be retried.
+    for commit, rejection in zip(commits, rejections, strict=True):
+        if rejection is None:
             commit.lease.revision += 1
             commit.lease.event_count += len(commit.batch.events)
-    return refusals
+    return rejections
 
 
-def _refusal(connection: Connection, commit: Commit) -> LeaseLost | None:
-    """Why a commit didn't pass the fence. None if an earlier try, whose reply was lost, had passed."""
+def _rejection(connection: Connection, commit: Commit) -> LeaseLost | None:
+    """The error for a commit that was not applied, or `None` if an earlier attempt had applied it."""
     lease = commit.lease
     if commit.stamp in connection.stamps(lease):
         return None
@@ -180,7 +184,7 @@ def _refusal(connection: Connection, commit: Commit) -> LeaseLost | None:
     )
 
 
-def _deliver(jobs: Sequence[_Job]) -> None:
+def _send_results(jobs: Sequence[_Job]) -> None:
     by_loop = defaultdict(list)
     for job in jobs:
         by_loop[job.future.get_loop()].append(job)
@@ -208,11 +212,11 @@ def _close_all() -> None:
         pool.close(_EXIT_SECONDS)
 
 
-def _forget_threads() -> None:
+def _reset_all() -> None:
     for pool in _pools:
         pool.reset()
 
 
 if hasattr(os, "register_at_fork"):
     # A child inherits SQLite's belief that it holds the parent's locks, but not the locks.
-    os.register_at_fork(before=_close_all, after_in_child=_forget_threads)
+    os.register_at_fork(before=_close_all, after_in_child=_reset_all)

@@ -8,7 +8,7 @@ from plait.errors import InvalidArgument
 from plait.storage.base import Batch, Lease, Query, SessionKey, SessionRow, busy
 from plait.storage.channel import PubSubChannel
 from plait.storage.cursors import Position, from_cursor, to_cursor
-from plait.storage.driver import MICROSECONDS, Commit, Connection, Driver, Stored, text
+from plait.storage.driver import MICROSECONDS, Commit, Connection, Driver, StoredRow, text
 from plait.storage.pool import Pool
 
 # Above any time or count, and exact as a float.
@@ -34,7 +34,7 @@ class ThreadedStorage:
         try:
             stored = await self._writer(key).run(lambda db: db.acquire(key, token, seconds, create))
         except asyncio.CancelledError:
-            # Nobody will get this lease, or wait for its release.
+            # The caller will never see this lease, so release it in the background.
             self._writer(key).run(lambda db: db.release(key, token)).cancel()
             raise
         if stored is None:
@@ -56,7 +56,7 @@ class ThreadedStorage:
         asked = list(leases)
         if not asked:
             return []
-        tokens = await self._readers.run(lambda db: db.flagged([lease.row_id for lease in asked]))
+        tokens = await self._readers.run(lambda db: db.cancel_requested([lease.row_id for lease in asked]))
         return [lease for lease in asked if lease.token in tokens]
 
     async def read(self, key: SessionKey) -> SessionRow | None:
@@ -85,19 +85,19 @@ class ThreadedStorage:
         if query.updated_before is not None:
             below = min(below, Position(round(min(max(query.updated_before * MICROSECONDS, 0), _HIGHEST)), 0))
         found = await self._readers.run(lambda db: db.find(query, below, min(query.limit + 1, _HIGHEST)))
-        page = sorted(found, key=Stored.position, reverse=True)[: query.limit]
+        page = sorted(found, key=StoredRow.position, reverse=True)[: query.limit]
         cursor = to_cursor(page[-1].position()) if len(found) > len(page) else None
         return [each.row() for each in page], cursor
 
     async def delete(self, key: SessionKey) -> bool:
-        # Asked apart, since a delete that is repeated after a lost reply finds nothing.
+        # Existence is read first, since a delete that is retried after a lost reply finds nothing.
         if await self._writer(key).run(lambda db: db.read(key)) is None:
             return False
         await self._writer(key).run(lambda db: db.delete(key))
         return True
 
     async def compact(self) -> None:
-        # A sole writer's commits queue behind it, where they would otherwise time out on its lock.
+        # With one writer, compact on its thread: commits then queue, and don't time out on the lock.
         pool = self._writers[0] if len(self._writers) == 1 else self._readers
         await pool.run(lambda db: db.compact())
 

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from plait.database import address
 from plait.errors import InvalidArgument, StorageError
 from plait.memory import MemoryStore
 from tests.support.servers import PASSWORD, Proxy
@@ -193,3 +194,44 @@ async def test_postgres_reconnects_and_a_lost_reply_is_loud_and_not_doubled(fres
     with pytest.raises(StorageError, match="PostgreSQL") as caught:
         await store.search("note")
     assert PASSWORD not in str(caught.value)
+
+
+async def test_postgres_that_stops_answering_is_given_up_and_then_used_again(
+    postgres_server, fresh_postgres, monkeypatch
+):
+    monkeypatch.setattr(address, "DEFAULT_TIMEOUT", 1)
+    async with MemoryStore(fresh_postgres(), None) as store:
+        await store.add("note one")
+        with postgres_server.frozen(), pytest.raises(StorageError, match="doesn't answer"):
+            await store.add("note two")
+        assert [hit["content"] for hit in await store.search("note")] == ["note one"]
+
+
+async def test_postgres_is_awaited_for_as_long_as_an_erasure_takes(
+    postgres_server, fresh_postgres, monkeypatch
+):
+    monkeypatch.setattr(address, "DEFAULT_TIMEOUT", 1)
+    url = fresh_postgres()
+    async with MemoryStore(url, None) as store:
+        await store.unbound("ann").add("note")
+        slow = "CREATE RULE slow AS ON DELETE TO memory_scratch DO ALSO SELECT pg_sleep(2.5)"
+        postgres_server.execute(slow, url)
+        assert await store.erase_user("ann") == 1
+
+
+async def test_wrong_password_or_database_is_named(fresh_postgres):
+    url = fresh_postgres()
+    with pytest.raises(StorageError, match="refused access") as caught:
+        await MemoryStore(url.replace(PASSWORD, "hunter2"), None).add("x")
+    assert "hunter2" not in f"{caught.value} {caught.value.__cause__}"
+    with pytest.raises(StorageError, match="9999 does not exist"):
+        await MemoryStore(url + "9999", None).add("x")
+
+
+async def test_first_schema_of_the_search_path_gets_its_own_store(postgres_server, fresh_postgres):
+    url = fresh_postgres()
+    postgres_server.execute("DROP SCHEMA IF EXISTS mine CASCADE; CREATE SCHEMA mine", url)
+    async with MemoryStore(url, None) as public:
+        await public.add("note")
+    async with MemoryStore(url + "?options=-csearch_path%3Dmine,public", None) as mine:
+        assert await mine.search("note") == []

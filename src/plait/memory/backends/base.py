@@ -1,29 +1,25 @@
-"""What a backend gives: transactions, a term index and vectors. It knows nothing of scope or ranking.
+"""The interface of a backend: transactions, a term index and vectors. Access and ranking are above it.
 
 Shared SQL has `?` for a parameter, and `= ANY(?)` for membership in a list.
 """
 
-from __future__ import annotations
-
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from plait.errors import StorageError
-from plait.memory.backends.migrations import MIGRATIONS
+from plait.database.base import SqlDatabase
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    Floats = NDArray[np.float32]
-    Ints = NDArray[np.int64]
-
+# Quoted, so that making a store doesn't load numpy.
+Floats: TypeAlias = "NDArray[np.float32]"
+Ints: TypeAlias = "NDArray[np.int64]"
 Row = tuple[Any, ...]
-LOCK_SECONDS = 30
-# Of one term in one entry. A backend need not count further.
+# A backend need not count more occurrences than this of one term in one entry.
 MAX_OCCURRENCES = 255
 
 
@@ -54,10 +50,11 @@ class Connection(ABC):
 
     @abstractmethod
     def begin_write(self, user: str | None) -> None:
-        """Start a transaction that shuts out other writers of this user's rows, or with `None` of all."""
+        """Start a transaction that locks this user's rows for writing, or with `None` all users' rows."""
 
-    @abstractmethod
-    def has_tables(self) -> bool: ...
+    def without_timeout(self) -> AbstractContextManager[None]:
+        """Wait for a server's replies without a limit, for a statement whose time grows with the store."""
+        return nullcontext()
 
     @abstractmethod
     def put_terms(self, entry: int, tokens: Sequence[str]) -> None:
@@ -69,7 +66,7 @@ class Connection(ABC):
 
     @abstractmethod
     def postings(self, tokens: Sequence[str], among: list[int] | None = None) -> dict[str, Ints]:
-        """For each token, the entries that hold it, of all or of `among`: once for each occurrence."""
+        """Map each token to its entries, each repeated once per occurrence. `among` limits the entries."""
 
     @abstractmethod
     def encode(self, vector: Floats) -> object: ...
@@ -89,22 +86,16 @@ class Connection(ABC):
     def close(self) -> None: ...
 
 
-class Database(ABC):
+class Backend:
     """A pool of connections for any thread. It connects on first use, and again after `close`."""
 
-    dialect: ClassVar[Mapping[str, str]]
-    driver_errors: ClassVar[tuple[type[Exception], ...]]
+    driver_error: ClassVar[type[Exception]]
 
-    def __init__(self, name: str, connections: int) -> None:
-        self.name = name
+    def __init__(self, database: SqlDatabase, connect: Callable[[], Connection], size: int) -> None:
+        self._database = database
+        self._connect = connect
         self._idle: list[Connection] = []
-        self._slots = threading.BoundedSemaphore(connections)
-
-    @abstractmethod
-    def _connect(self) -> Connection: ...
-
-    def _prepare(self, db: Connection) -> None:  # noqa: B027
-        """Set a new connection up, now that the database is known not to be a newer release's."""
+        self._slots = threading.BoundedSemaphore(size)
 
     def read(self) -> AbstractContextManager[Connection]:
         return self._transaction(write=False, user=None)
@@ -113,14 +104,11 @@ class Database(ABC):
         return self._transaction(write=True, user=user)
 
     def compact(self) -> None:
+        # An empty transaction first, which reconnects if the connection has dropped.
         with self.read():
             pass
-        with self._reporting():
-            db = self._take()
-            try:
-                db.compact()
-            finally:
-                self._idle.append(db)
+        with self._borrow() as db, db.without_timeout():
+            db.compact()
 
     def close(self) -> None:
         with suppress(IndexError):
@@ -129,54 +117,31 @@ class Database(ABC):
 
     @contextmanager
     def _transaction(self, write: bool, user: str | None) -> Iterator[Connection]:
-        with self._reporting():
-            db = self._take()
+        with self._borrow() as db:
             try:
                 db.begin_write(user) if write else db.begin_read()
                 yield db
                 db.run("COMMIT")
             except BaseException:
-                with suppress(*self.driver_errors):
+                with suppress(self.driver_error):
                     db.run("ROLLBACK")
                 raise
-            finally:
-                self._idle.append(db)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            with self._slots:
-                yield
-        except self.driver_errors as error:
-            raise StorageError(f"The memory at {self.name} can't be used: {str(error).strip()}") from error
+    def _borrow(self) -> Iterator[Connection]:
+        with self._slots:
+            db = self._take()
+            try:
+                yield db
+            except self.driver_error as error:
+                raise self._database.explain(error) from error
+            finally:
+                self._idle.append(db)
 
     def _take(self) -> Connection:
         with suppress(IndexError):
             return self._idle.pop()
-        db = self._connect()
         try:
-            version = self._version(db)
-            self._prepare(db)
-            if version < len(MIGRATIONS):
-                self._migrate(db)
-        except BaseException:
-            db.close()
-            raise
-        return db
-
-    def _version(self, db: Connection) -> int:
-        version: int = db.value("SELECT max(version) FROM memory_migrations") if db.has_tables() else 0
-        if version > len(MIGRATIONS):
-            raise StorageError(
-                f"The memory at {self.name} is from a newer release of Plait (its format is {version}; this "
-                f"release reads up to {len(MIGRATIONS)}). It was left as it is. Upgrade Plait to use it."
-            )
-        return version
-
-    def _migrate(self, db: Connection) -> None:
-        db.begin_write(None)
-        for done in range(self._version(db), len(MIGRATIONS)):
-            for statement in MIGRATIONS[done]:
-                db.run(statement.format_map(self.dialect))
-            db.insert("memory_migrations", {"version": done + 1})
-        db.run("COMMIT")
+            return self._connect()
+        except (self.driver_error, OSError, ValueError) as error:
+            raise self._database.explain(error) from error

@@ -3,12 +3,12 @@
 A name in braces is filled from the backend's dialect.
 """
 
+VERSION_TABLE = "memory_migrations"
 _ENTRY = "entry {integer} NOT NULL REFERENCES memory_entries ON DELETE CASCADE"
 
 MIGRATIONS: list[list[str]] = [
     [
-        "CREATE TABLE memory_migrations (version {integer} PRIMARY KEY)",
-        # A bucket's `revision` rises with each write, and stamps the entry that was written.
+        # A bucket's `revision` rises with each write, and is copied to the entry that was written.
         """CREATE TABLE memory_buckets (
             seq {serial}, user_id {name} NOT NULL, namespace {name} NOT NULL,
             revision {integer} NOT NULL, size {integer} NOT NULL, UNIQUE (user_id, namespace))""",
@@ -33,7 +33,7 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX memory_versions_entry ON memory_versions (entry)",
         "{terms_table}",
         "{terms_index}",
-        "{own_setup}",
+        "{backend_setup}",
         "CREATE TABLE memory_embedders (seq {serial}, name TEXT NOT NULL, probe TEXT NOT NULL)",
         f"""CREATE TABLE memory_vectors (
             {_ENTRY}, embedder {{integer}} NOT NULL, vector {{vector}} NOT NULL,

@@ -1,31 +1,32 @@
 """A store in PostgreSQL: terms in a `tsvector` with a GIN index, vectors in pgvector."""
 
-from __future__ import annotations
-
-import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
-from plait.errors import InvalidArgument, StorageError
-from plait.memory.backends.base import LOCK_SECONDS, MAX_OCCURRENCES, Connection, Database, Row
-
-if TYPE_CHECKING:
-    from plait.memory.backends.base import Floats, Ints
+from plait.database.address import Address
+from plait.database.base import Schema
+from plait.database.postgres import PostgresDatabase, TimedConnection
+from plait.errors import StorageError
+from plait.memory.backends.base import MAX_OCCURRENCES, Backend, Connection, Floats, Ints, Row
+from plait.memory.backends.migrations import MIGRATIONS, VERSION_TABLE
 
 # The first halves of the keys of advisory locks.
 _STORE_LOCK, _USER_LOCK = 0x706C6D30, 0x706C6D31
-_CONNECTION_DEFAULTS = {
-    "connect_timeout": 10,
-    "keepalives_idle": 30,
-    "keepalives_interval": 10,
-    "keepalives_count": 3,
-    "client_encoding": "utf8",
+_DIALECT = {
+    "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+    "integer": "BIGINT",
+    "real": "DOUBLE PRECISION",
+    "name": 'TEXT COLLATE "C"',
+    "vector": "vector",
+    "terms_table": "CREATE TABLE memory_terms ("
+    "entry BIGINT PRIMARY KEY REFERENCES memory_entries ON DELETE CASCADE, tokens tsvector NOT NULL)",
+    # With fast updates, every search would read through all users' recent writes.
+    "terms_index": "CREATE INDEX memory_postings ON memory_terms USING gin (tokens) WITH (fastupdate = off)",
+    "backend_setup": "CREATE EXTENSION IF NOT EXISTS vector",
 }
 
 
@@ -33,15 +34,21 @@ class PostgresConnection(Connection):
     vector_column = "vector_send(v.vector)"
     compares_vectors = True
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._settings = settings
-        self._open()
-
-    def _open(self) -> None:
-        # Buckets differ in size by orders of magnitude, so no prepared plan suits them all.
-        self._raw = psycopg.connect(**self._settings, autocommit=True, prepare_threshold=None)
+    def __init__(self, database: PostgresDatabase) -> None:
+        self._database = database
+        # The limit on idling frees the locks of a frozen process.
+        self._limits = database.set_limits("LOCAL", 2 * database.address.timeout)
+        try:
+            self._raw: TimedConnection = database.open()
+        except (psycopg.errors.FeatureNotSupported, psycopg.errors.UndefinedFile) as error:
+            if "vector" not in str(error):
+                raise
+            raise StorageError(
+                f"{database} needs the pgvector extension. Install it on the server."
+            ) from error
 
     def run(self, sql: str, *parameters: object) -> Iterable[Row]:
+        # Not prepared: buckets differ in size by orders of magnitude, so no one plan suits them all.
         cursor = self._raw.execute(sql.replace("?", "%s"), parameters, binary=bool(parameters))
         return cursor.fetchall() if cursor.description else ()
 
@@ -58,25 +65,17 @@ class PostgresConnection(Connection):
         self._begin(f"ISOLATION LEVEL READ COMMITTED; SELECT {locks}")
 
     def _begin(self, rest: str) -> None:
-        # The second limit frees the locks of a frozen process.
-        sql = (
-            f"BEGIN; SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL jit = off; "
-            f"SET LOCAL idle_in_transaction_session_timeout = '{2 * LOCK_SECONDS}s'; SET TRANSACTION {rest}"
-        )
+        sql = f"BEGIN; {self._limits}; SET TRANSACTION {rest}"
         try:
             self._raw.execute(sql)
         except psycopg.Error:
             if not self._raw.closed:
                 raise
-            self._open()
+            self._raw = self._database.open()
             self._raw.execute(sql)
 
-    def has_tables(self) -> bool:
-        # Unlike `to_regclass`, this sees a table that was made while the transaction waited for its lock.
-        sql = (
-            "SELECT 1 FROM pg_tables WHERE tablename = 'memory_migrations' AND schemaname = current_schema()"
-        )
-        return self.one(sql) is not None
+    def without_timeout(self) -> AbstractContextManager[None]:
+        return self._raw.without_timeout()
 
     def put_terms(self, entry: int, tokens: Sequence[str]) -> None:
         lexemes = " ".join(
@@ -140,43 +139,10 @@ class PostgresConnection(Connection):
         self._raw.close()
 
 
-class PostgresDatabase(Database):
-    dialect: ClassVar[Mapping[str, str]] = {
-        "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
-        "integer": "BIGINT",
-        "real": "DOUBLE PRECISION",
-        "name": 'TEXT COLLATE "C"',
-        "vector": "vector",
-        "terms_table": "CREATE TABLE memory_terms ("
-        "entry BIGINT PRIMARY KEY REFERENCES memory_entries ON DELETE CASCADE, tokens tsvector NOT NULL)",
-        # With fast updates, every search would read through all users' recent writes.
-        "terms_index": "CREATE INDEX memory_postings ON memory_terms USING gin (tokens) "
-        "WITH (fastupdate = off)",
-        "own_setup": "CREATE EXTENSION IF NOT EXISTS vector",
-    }
-    driver_errors = (psycopg.Error,)
+class PostgresBackend(Backend):
+    driver_error = psycopg.Error
 
-    def __init__(self, url: str) -> None:
-        given = None
-        # The sessions' URL may serve here too, and its `timeout` is no option of the driver's.
-        url = re.sub(r"(?<=[?&])timeout=[^&]*&?", "", url).rstrip("?&")
-        # The driver's own message would quote the URL, password and all.
-        with suppress(psycopg.Error):
-            given = conninfo_to_dict(url)
-        if given is None or "@" in str(given.get("host", "")).lstrip("@"):
-            raise InvalidArgument(
-                "The memory's PostgreSQL URL can't be read. Write it as "
-                "postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with special characters percent-encoded."
-            )
-        self._settings = {**_CONNECTION_DEFAULTS, **given}
-        super().__init__(f"PostgreSQL database '{given.get('dbname', '')}'", connections=8)
-
-    def _connect(self) -> Connection:
-        return PostgresConnection(self._settings)
-
-    def _migrate(self, db: Connection) -> None:
-        if not db.one("SELECT 1 FROM pg_available_extensions WHERE name = 'vector'"):
-            raise StorageError(
-                f"The memory at {self.name} needs the pgvector extension. Install it on the server."
-            )
-        super()._migrate(db)
+    def __init__(self, address: Address) -> None:
+        schema = Schema(VERSION_TABLE, MIGRATIONS, _DIALECT)
+        database = PostgresDatabase(address, schema, lock=f"{_STORE_LOCK}, 0", schemas="current_schema()")
+        super().__init__(database, lambda: PostgresConnection(database), size=8)

@@ -1,30 +1,42 @@
 """A store in a SQLite file: terms in FTS5, vectors as bytes."""
 
-from __future__ import annotations
-
 import json
 import sqlite3
 import threading
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
 
+from plait.database.address import Address
+from plait.database.base import Schema
+from plait.database.sqlite import SqliteDatabase
 from plait.errors import StorageError
-from plait.memory.backends.base import LOCK_SECONDS, Connection, Database, Row
+from plait.memory.backends.base import Backend, Connection, Floats, Ints, Row
+from plait.memory.backends.migrations import MIGRATIONS, VERSION_TABLE
 
-if TYPE_CHECKING:
-    from plait.memory.backends.base import Floats, Ints
+_DIALECT = {
+    # Without AUTOINCREMENT a deleted row's number is used again, and caches would mistake the two.
+    "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+    "integer": "INTEGER",
+    "real": "REAL",
+    "name": "TEXT",
+    "vector": "BLOB",
+    "terms_table": "CREATE VIRTUAL TABLE memory_terms "
+    """USING fts5(tokens, tokenize="ascii tokenchars '_'", columnsize=0)""",
+    "terms_index": "CREATE VIRTUAL TABLE memory_postings USING fts5vocab(memory_terms, instance)",
+    "backend_setup": "CREATE TRIGGER memory_terms_follow AFTER DELETE ON memory_entries "
+    "BEGIN DELETE FROM memory_terms WHERE rowid = old.seq; END",
+}
 
 
 class SqliteConnection(Connection):
     vector_column = "v.vector"
 
-    def __init__(self, target: Path | str) -> None:
-        self._raw = sqlite3.connect(
-            target, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False
-        )
+    def __init__(self, database: SqliteDatabase) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise StorageError(f"Memory needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}.")
+        self._database = database
+        self._raw: sqlite3.Connection = database.open()
+        self._raw.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
 
     def run(self, sql: str, *parameters: object) -> Iterable[Row]:
         sql = sql.replace("= ANY(?)", "IN (SELECT value FROM json_each(?))")
@@ -35,9 +47,6 @@ class SqliteConnection(Connection):
 
     def begin_write(self, user: str | None) -> None:
         self.run("BEGIN IMMEDIATE")
-
-    def has_tables(self) -> bool:
-        return self.one("SELECT 1 FROM sqlite_master WHERE name = 'memory_migrations'") is not None
 
     def put_terms(self, entry: int, tokens: Sequence[str]) -> None:
         self.run("INSERT INTO memory_terms (rowid, tokens) VALUES (?, ?)", entry, " ".join(tokens))
@@ -72,80 +81,27 @@ class SqliteConnection(Connection):
     def compact(self) -> None:
         # FTS5 deletes by adding a marker, which holds the term once more.
         self.run("INSERT INTO memory_terms (memory_terms) VALUES ('rebuild')")
-        self.run("VACUUM")
-        if self.value("PRAGMA wal_checkpoint(TRUNCATE)"):
-            raise StorageError(
-                "Another connection is in a long transaction, so deleted text may still be in the "
-                "database's write-ahead log. Compact again when it is done."
-            )
+        self._database.vacuum(self._raw)
 
     def close(self) -> None:
         self._raw.close()
 
 
-class SqliteDatabase(Database):
-    """A file, or with no path a database that lasts as long as this object."""
+class SqliteBackend(Backend):
+    driver_error = sqlite3.Error
 
-    dialect: ClassVar[Mapping[str, str]] = {
-        # Without AUTOINCREMENT a deleted row's number is used again, and caches would mistake the two.
-        "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
-        "integer": "INTEGER",
-        "real": "REAL",
-        "name": "TEXT",
-        "vector": "BLOB",
-        "terms_table": "CREATE VIRTUAL TABLE memory_terms "
-        """USING fts5(tokens, tokenize="ascii tokenchars '_'", columnsize=0)""",
-        "terms_index": "CREATE VIRTUAL TABLE memory_postings USING fts5vocab(memory_terms, instance)",
-        "own_setup": "CREATE TRIGGER memory_terms_follow AFTER DELETE ON memory_entries "
-        "BEGIN DELETE FROM memory_terms WHERE rowid = old.seq; END",
-    }
-    driver_errors = (sqlite3.Error,)
-
-    def __init__(self, path: Path | None) -> None:
-        super().__init__(f"'{path or ':memory:'}'", connections=8 if path else 1)
-        self._path = path
+    def __init__(self, address: Address) -> None:
+        database = SqliteDatabase(address, Schema(VERSION_TABLE, MIGRATIONS, _DIALECT))
+        super().__init__(database, lambda: SqliteConnection(database), size=8 if address.database else 1)
         self._writer = threading.Lock()
 
     @contextmanager
     def write(self, user: str | None) -> Iterator[Connection]:
         # SQLite makes a second writer sleep and retry. This lock wakes it at once.
-        if not self._writer.acquire(timeout=LOCK_SECONDS):
-            raise StorageError(f"The memory at {self.name} stayed locked for {LOCK_SECONDS} s. Try again.")
+        if not self._writer.acquire(timeout=(seconds := self._database.address.timeout)):
+            raise StorageError(f"{self._database} stayed locked for {seconds:g} s. Try again.")
         try:
             with super().write(user) as db:
                 yield db
         finally:
             self._writer.release()
-
-    def close(self) -> None:
-        if self._path:
-            super().close()
-
-    def _connect(self) -> Connection:
-        if sqlite3.sqlite_version_info < (3, 35):
-            raise sqlite3.NotSupportedError(f"it needs SQLite 3.35, and Python has {sqlite3.sqlite_version}")
-        if self._path is None:
-            return SqliteConnection(":memory:")
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            is_new = not self._path.exists()
-            db = SqliteConnection(self._path)
-            if is_new:
-                self._path.chmod(0o600)
-        except (OSError, ValueError) as error:
-            raise sqlite3.OperationalError(error) from error
-        return db
-
-    def _prepare(self, db: Connection) -> None:
-        for pragma in ("foreign_keys = ON", "secure_delete = ON", "synchronous = FULL"):
-            db.one(f"PRAGMA {pragma}")
-        deadline = time.monotonic() + LOCK_SECONDS
-        # The switch to WAL fails at once, without waiting, while another process opens the file.
-        while True:
-            try:
-                db.one("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""Keeps the chunks of a folder's files in step with the files."""
+"""Adds, updates and removes entries so that they match the chunks of a folder's files."""
 
 import os
 import stat
@@ -43,7 +43,7 @@ class Indexer:
         root = Path(os.path.realpath(path))
         name = checks.text(str(root), "The path", checks.MAX_PATH)
         folder = name.rstrip(os.sep) + os.sep
-        with self._engine.database.read() as db:
+        with self._engine.backend.read() as db:
             stored = self._stored(
                 db, "(e.source = ? OR substr(e.source, 1, ?) = ?)", name, len(folder), folder
             )
@@ -62,7 +62,7 @@ class Indexer:
             source = checks.text(str(file), "Its path", checks.MAX_PATH)
             found = self._read(file)
         except OSError as error:
-            # Its old chunks stay, since the fault may pass.
+            # Its old chunks stay, since the error may be temporary.
             self._skip(file, f"It can't be read: {error.strerror}.")
         except InvalidArgument as error:
             self._skip(file, str(error))
@@ -122,7 +122,7 @@ class Indexer:
             )
             for chunk in found
         ]
-        with self._engine.database.read() as db:
+        with self._engine.backend.read() as db:
             stored = self._stored(db, "e.source = ?", source)
         if sorted(map(_state, stored)) == sorted(map(_state, wanted)):
             self._report["unchanged"] += len(wanted)
@@ -134,7 +134,7 @@ class Indexer:
         known = _by_text(stored)
         texts = [r.text for r in wanted if r.text not in known and not self._orphans.get(r.text)]
         vectors = dict(zip(texts, self._engine.embed(texts), strict=True))
-        with self._engine.database.write(self._caller.user) as db:
+        with self._engine.backend.write(self._caller.user) as db:
             # Read again under the lock: another process may be indexing the same folder.
             spare = _by_text(self._stored(db, "e.source = ?", source))
             for record in wanted:
@@ -150,12 +150,12 @@ class Indexer:
 
     @cached_property
     def _moved_candidates(self) -> dict[tuple[str, ...], list[list[Record]]]:
-        """The chunks of each file that is gone from outside this path, by all their texts.
+        """The chunks of missing files that were indexed from outside this path, keyed by each file's texts.
 
-        It may only be on another machine, so nothing but a new file with just these texts takes it over.
+        Such a file may exist on another machine, so only a new file with the same texts counts as its move.
         """
         files = defaultdict(list)
-        with self._engine.database.read() as db:
+        with self._engine.backend.read() as db:
             sources = set(entries.sources(db, self._caller.user, self._namespace)) - set(self._vanished)
             for source in filter(_is_gone, sorted(sources)):
                 records = self._stored(db, "e.source = ?", source)
@@ -192,7 +192,7 @@ def _by_text(records: Iterable[Record]) -> dict[str, list[Record]]:
 
 
 def _is_gone(path: str) -> bool:
-    """Whether no file is there for certain. One behind a closed folder may still be."""
+    """Whether the file certainly doesn't exist. One in an unreadable folder may still exist."""
     try:
         return stat.S_ISDIR(os.stat(path).st_mode)
     except OSError as error:

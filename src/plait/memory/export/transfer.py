@@ -31,10 +31,10 @@ _FILE_NAME = re.compile(r"(entries|activity)_(.*_)?[0-9a-f]{16}\.md")
 
 
 def export(engine: Engine, caller: Caller | None, folder: Path) -> int:
-    """Write what a scope sees, or with none the whole store, in place of an earlier export."""
+    """Write what a caller sees, or with `None` the whole store, in place of an earlier export."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as staging, engine.database.read() as db:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as staging, engine.backend.read() as db:
             count = 0
             for name, title, blocks in _files(db, caller):
                 with open(Path(staging, name), "w", encoding="utf-8", newline="\n", opener=_private) as file:
@@ -131,7 +131,7 @@ def import_from(engine: Engine, path: Path) -> int:
         count += _import_entries(engine, batch)
     others = (item for items in files for item in items if isinstance(item, Activity))
     while rows := list(itertools.islice(others, _BATCH)):
-        with engine.database.write(None) as db:
+        with engine.backend.write(None) as db:
             for row in rows:
                 db.insert(row.table, row.model_dump(), "ON CONFLICT DO NOTHING")
     return count
@@ -161,10 +161,10 @@ def _validated(block: Block) -> ExportedEntry | Activity:
 
 def _import_entries(engine: Engine, batch: list[ExportedEntry]) -> int:
     pairs = [(Record(**item.model_dump(exclude={"history"})), item.history) for item in batch]
-    with engine.database.read() as db:
+    with engine.backend.read() as db:
         pairs = [pair for pair in pairs if not _exists(db, pair[0])]
     vectors, count = engine.embed([record.text for record, _ in pairs]), 0
-    with engine.database.write(None) as db:
+    with engine.backend.write(None) as db:
         for (record, history), vector in zip(pairs, vectors, strict=True):
             if not _exists(db, record):
                 entries.insert(db, record, vector)

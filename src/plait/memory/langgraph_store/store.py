@@ -65,7 +65,7 @@ class LangGraphStore(BaseStore):
         results = [self._read(caller, op) for op in ops]
         if puts:
             vectors = self._engine.embed([draft.text for _, draft in puts])
-            with self._engine.database.write(caller.user) as db:
+            with self._engine.backend.write(caller.user) as db:
                 for (op, draft), vector in zip(puts, vectors, strict=True):
                     _put(db, caller, draft, vector, delete=op.value is None)
         return results
@@ -108,7 +108,7 @@ class LangGraphStore(BaseStore):
     def _get(self, caller: Caller, op: GetOp) -> Item | None:
         if not op.namespace or not (view := _view(caller, op.namespace)):
             return None
-        with self._engine.database.read() as db:
+        with self._engine.backend.read() as db:
             found = _select(db, view, "b.namespace = ? AND e.key = ?", _name(op.namespace), _key(op.key))
         self._refresh(caller, found if op.refresh_ttl else [])
         return Item(**_item(found[0])) if found else None
@@ -121,12 +121,12 @@ class LangGraphStore(BaseStore):
         if query := checks.query(op.query or ""):
             among = None
             if op.filter or caller.user:
-                with self._engine.database.read() as db:
+                with self._engine.backend.read() as db:
                     among = _candidates(db, view, op.filter)
             found += self._engine.searcher.search(view, query, end, [], among)
         # Items that the query doesn't reach come last, with no score.
         ranked = {record.seq for record, _ in found}
-        with self._engine.database.read() as db:
+        with self._engine.backend.read() as db:
             rest = ((record, None) for record in _scan(db, view, op.filter) if record.seq not in ranked)
             found += islice(rest, end - len(found))
         found = found[op.offset :]
@@ -138,14 +138,14 @@ class LangGraphStore(BaseStore):
         root = next((path[:1] for path, at_end in conditions if not at_end and path[:1] != ("*",)), ())
         if not (view := _view(caller, root)):
             return []
-        with self._engine.database.read() as db:
+        with self._engine.backend.read() as db:
             paths = map(_labels, entries.namespaces(db, view))
         found = {p[: op.max_depth] for p in paths if all(filters.has_path(p, *c) for c in conditions)}
         return sorted(found)[op.offset : op.offset + op.limit]
 
     def _refresh(self, caller: Caller, records: list[Record]) -> None:
         if seqs := [record.seq for record in records if record.ttl and record.user_id == caller.user]:
-            with self._engine.database.write(caller.user) as db:
+            with self._engine.backend.write(caller.user) as db:
                 db.run("UPDATE memory_entries SET expires_at = ? + ttl WHERE seq = ANY(?)", time.time(), seqs)
 
 
@@ -179,7 +179,7 @@ def _scan(db: Connection, view: View, filter: dict[str, Any] | None) -> Iterator
 
 
 def _candidates(db: Connection, view: View, filter: dict[str, Any] | None) -> list[int] | None:
-    """The entries that a search may give, or `None` for all. Finding them reads every one."""
+    """The entries that a search may return, or `None` for all. Listing them reads every entry."""
     names = [bucket.namespace for bucket in entries.buckets(db, view)]
     if not filter and len(set(names)) == len(names):
         return None

@@ -1,4 +1,4 @@
-"""What ranking needs to know of a bucket, kept in the process and caught up by the bucket's revision."""
+"""Caches each bucket's lengths, sessions and vectors, and reads only the rows with a newer revision."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait.memory.backends.base import Connection
+from plait.memory.backends.base import Connection, Floats, Ints
 from plait.memory.search import ranking
 from plait.memory.tables.entries import Bucket, Vector
-
-if TYPE_CHECKING:
-    from plait.memory.backends.base import Floats, Ints
 
 CACHE_BYTES = 512 * 2**20
 _SAMPLE = 256
@@ -51,20 +47,20 @@ class BucketSnapshot:
     def sessions(self) -> ranking.Sessions:
         return ranking.Sessions(self.rows["session"])
 
-    def places(self, seqs: Ints) -> tuple[Ints, np.ndarray]:
-        """Where those of these entries are that the snapshot has, and which of them they are."""
-        places = np.searchsorted(self.seqs, seqs).clip(max=len(self.seqs) - 1)
-        known = self.seqs[places] == seqs
-        return places[known], known
+    def positions(self, seqs: Ints) -> tuple[Ints, np.ndarray]:
+        """Return the positions of the given entries in this snapshot, and a mask of those that it holds."""
+        positions = np.searchsorted(self.seqs, seqs).clip(max=len(self.seqs) - 1)
+        known = self.seqs[positions] == seqs
+        return positions[known], known
 
     def similarities(self, db: Connection, query: Vector) -> Floats:
         if self.matrix is not None:
             products: Floats = (self.matrix @ query.values)[self.rows["slot"]]
             return products
         seqs, found = db.similarities(query.embedder, self.bucket, query.values)
-        places, known = self.places(seqs)
+        positions, known = self.positions(seqs)
         products = np.zeros(len(self.rows), np.float32)
-        products[places] = found[known]
+        products[positions] = found[known]
         return products
 
     def cohesion(self, db: Connection, embedder: int) -> float:
@@ -75,10 +71,10 @@ class BucketSnapshot:
             self._cohesion = 0.0 if vectors is None else ranking.cohesion(*np.split(vectors, 2))
         return self._cohesion
 
-    def _vectors(self, db: Connection, embedder: int, places: Ints) -> Floats | None:
+    def _vectors(self, db: Connection, embedder: int, positions: Ints) -> Floats | None:
         if self.matrix is not None:
-            return self.matrix.take(self.rows["slot"][places], axis=0)
-        seqs = self.seqs[places].tolist()
+            return self.matrix.take(self.rows["slot"][positions], axis=0)
+        seqs = self.seqs[positions].tolist()
         sql = f"SELECT entry, {db.vector_column} FROM memory_vectors v WHERE embedder = ? AND entry = ANY(?)"
         found = {seq: db.decode(stored) for seq, stored in db.run(sql, embedder, seqs)}
         if not found:
@@ -93,7 +89,7 @@ class BucketCache:
         self._snapshot = BucketSnapshot(bucket)
         self._revision = 0
         self._sessions: dict[str | None, int] = {None: 0}
-        # Vectors are only appended, so that older snapshots stay true.
+        # Vectors are only appended, so that older snapshots stay valid.
         self._buffer: Floats = np.empty((0, 0), np.float32)
 
     @property
@@ -104,7 +100,7 @@ class BucketCache:
 
     def snapshot(self, db: Connection, bucket: Bucket, query: Vector | None) -> BucketSnapshot:
         with self._lock:
-            # A transaction that began before the last catch-up must not set the mirror back.
+            # A transaction that began before the last catch-up must not roll the cache back.
             if self._revision < bucket.revision >= self._snapshot.revision:
                 self._catch_up(db, bucket, query)
             return self._snapshot
@@ -134,7 +130,7 @@ class BucketCache:
                 used += 1
             if query and length and stored is None:
                 unembedded.append(seq)
-                # Staying behind makes the next search read this entry again, with its vector by then.
+                # A lower revision makes the next search read this entry again, once it has a vector.
                 revision = min(revision, written - 1)
 
         new = np.array(fresh, _COLUMNS)
@@ -161,7 +157,7 @@ class BucketCache:
 
 
 class SearchCache:
-    """The mirrors of the buckets searched last, within `CACHE_BYTES` besides those of the current search."""
+    """An LRU cache of buckets, within `CACHE_BYTES`. The buckets of the current search are never evicted."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

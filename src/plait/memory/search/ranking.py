@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from plait.memory.backends.base import Floats, Ints
+from plait.memory.backends.base import Floats, Ints
 
 # BM25's k1 and b, at values that suit short passages.
 SATURATION = 0.9
@@ -53,7 +51,7 @@ def bm25(frequencies: Iterable[np.ndarray], lengths: Floats) -> Floats:
 
 
 def fuse(keywords: Floats, similarities: Floats | None, eligible: np.ndarray) -> Floats:
-    """A weighted mean of both kinds of score, each stretched over 0 to 1. It is 0 where not eligible."""
+    """A weighted mean of both kinds of score, each scaled to 0 to 1. It is 0 where not eligible."""
     scores: Floats = keywords * eligible
     scores /= scores.max() or 1
     if similarities is not None:
@@ -72,7 +70,7 @@ def cohesion(firsts: Floats, seconds: Floats) -> float:
 
 
 def in_context(scores: Floats, sessions: Sessions, strength: float) -> Floats:
-    """Lift each score towards its neighbours' and its session's best, which stays as it is.
+    """Raise each score towards its neighbours' scores and towards the best score in its session.
 
     An answer often lacks the words of the question that it follows.
     """

@@ -1,15 +1,12 @@
-"""Gathers what the backend knows of the visible buckets, and ranks their entries."""
-
-from __future__ import annotations
+"""Loads the term counts and similarities of the visible buckets, and ranks their entries."""
 
 import time
 from collections.abc import Collection, Iterable
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait.memory.backends.base import Connection, Database
+from plait.memory.backends.base import Backend, Connection, Floats
 from plait.memory.embedders import Embedder
 from plait.memory.scope import View
 from plait.memory.search import ranking
@@ -20,23 +17,20 @@ from plait.memory.tables import entries
 from plait.memory.tables.entries import Bucket, Record, Vector
 from plait.memory.tables.terms import query_terms
 
-if TYPE_CHECKING:
-    from plait.memory.backends.base import Floats
-
 
 class Searcher:
-    def __init__(self, database: Database, embedder: Embedder | None) -> None:
-        self._database = database
+    def __init__(self, backend: Backend, embedder: Embedder | None) -> None:
+        self._backend = backend
         self._cache = SearchCache()
-        self.vectors = None if embedder is None else Vectorizer(database, embedder)
+        self.vectors = None if embedder is None else Vectorizer(backend, embedder)
 
     def search(
         self, view: View, query: str, count: int, tags: list[str], among: Collection[int] | None = None
     ) -> list[tuple[Record, float]]:
-        """The best entries with their scores: of those with any of `tags`, and `among`, where given."""
+        """Return the best entries with their scores. `tags` and `among`, if given, limit the candidates."""
         vector = self.vectors.query(query) if self.vectors else None
         for may_embed in (True, False):
-            with self._database.read() as db:
+            with self._backend.read() as db:
                 buckets = entries.buckets(db, view)
                 snapshots = self._cache.snapshots(db, buckets, vector)
                 unembedded = [seq for snapshot in snapshots for seq in snapshot.unembedded]
@@ -52,18 +46,18 @@ class Searcher:
         """Give vectors to entries that were written with another embedder, or with none."""
         for start in range(0, len(seqs), BATCH):
             batch = seqs[start : start + BATCH]
-            with self._database.read() as db:
+            with self._backend.read() as db:
                 texts = [record.text for record in entries.by_seq(db, view, batch) if record.text]
             made = dict(zip(texts, vectors.documents(texts), strict=True))
             # Read again under the lock, since an entry may have changed meanwhile.
-            with self._database.write(None) as db:
+            with self._backend.write(None) as db:
                 for record in entries.by_seq(db, view, batch):
                     if record.text in made:
                         entries.put_vector(db, record.seq, made[record.text])
 
 
 class _Candidates:
-    """The entries of several buckets, laid end to end."""
+    """The entries that a search may return: the visible buckets' snapshots, concatenated."""
 
     def __init__(self, db: Connection, buckets: list[Bucket], snapshots: list[BucketSnapshot]) -> None:
         self._buckets = buckets

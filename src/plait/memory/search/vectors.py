@@ -2,32 +2,28 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from plait.errors import ModelError, PlaitError, describe
-from plait.memory.backends.base import Connection, Database
+from plait.memory.backends.base import Backend, Connection, Floats
 from plait.memory.embedders import Embedder
 from plait.memory.tables.entries import Vector
-
-if TYPE_CHECKING:
-    from plait.memory.backends.base import Floats
 
 BATCH = 64
 # Hosted models refuse long input. What is cut off is still found by its words.
 MAX_EMBEDDED_BYTES = 8_000
-# Stored embedders are known by this text, so a change would have every entry embedded anew.
+# Stored embedders are identified by this text, so a change would have every entry embedded anew.
 _PROBE = "Which model is this? On 3 May, a customer asked for a refund of her blue kettle."
 # One model's vectors differ this little between machines and calls.
 _SAME_MODEL = 0.1
 
 
 class Vectorizer:
-    """Embedders are known by their name and by the vector that they give for a fixed text."""
+    """Calls an embedder, which it identifies by its name and by its vector for a fixed probe text."""
 
-    def __init__(self, database: Database, embedder: Embedder) -> None:
-        self._database = database
+    def __init__(self, backend: Backend, embedder: Embedder) -> None:
+        self._backend = backend
         self._embedder = embedder
         names = (getattr(embedder, attribute, None) for attribute in ("model_name", "model"))
         self._name = next((name for name in names if isinstance(name, str)), type(embedder).__name__)
@@ -44,7 +40,7 @@ class Vectorizer:
     def query(self, text: str) -> Vector:
         return self._as_vectors(self._embed(lambda texts: [self._embedder.embed_query(texts[0])], [text]))[0]
 
-    def _as_vectors(self, matrix: "Floats") -> list[Vector]:
+    def _as_vectors(self, matrix: Floats) -> list[Vector]:
         self._identity = number, size = self._identity or self._identify()
         if matrix.shape[1] != size:
             raise ModelError(f"Embedder {self._name} gave {matrix.shape[1]} numbers, after {size} before.")
@@ -52,15 +48,15 @@ class Vectorizer:
 
     def _identify(self) -> tuple[int, int]:
         (probe,) = self._embed(self._embedder.embed_documents, [_PROBE])
-        with self._database.read() as db:
+        with self._backend.read() as db:
             number = self._find_embedder(db, probe)
         if number is None:
-            with self._database.write(None) as db:
+            with self._backend.write(None) as db:
                 row = {"name": self._name, "probe": json.dumps(probe.tolist())}
                 number = self._find_embedder(db, probe) or db.insert("memory_embedders", row, "RETURNING seq")
         return number, len(probe)
 
-    def _find_embedder(self, db: Connection, probe: "Floats") -> int | None:
+    def _find_embedder(self, db: Connection, probe: Floats) -> int | None:
         sql = "SELECT seq, probe FROM memory_embedders WHERE name = ? ORDER BY seq"
         for number, stored in list(db.run(sql, self._name)):
             other = np.array(json.loads(stored))
@@ -68,7 +64,7 @@ class Vectorizer:
                 return int(number)
         return None
 
-    def _embed(self, call: Callable[[list[str]], object], texts: Sequence[str]) -> "Floats":
+    def _embed(self, call: Callable[[list[str]], object], texts: Sequence[str]) -> Floats:
         try:
             cut = [text.encode()[:MAX_EMBEDDED_BYTES].decode(errors="ignore") for text in texts]
             matrix = np.array(call(cut), np.float32)

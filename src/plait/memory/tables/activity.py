@@ -35,16 +35,8 @@ def page(numbered: Sequence[tuple[int, T]], limit: int) -> Page[T]:
 
 
 def open_session(db: Connection, caller: Caller, agent_id: str, namespace: str) -> None:
-    started = timestamp()
-    _insert(
-        db,
-        caller,
-        "memory_sessions",
-        id=caller.session,
-        agent_id=agent_id,
-        namespace=namespace,
-        started_at=started,
-    )
+    labels = {"agent_id": agent_id, "namespace": namespace}
+    _insert(db, caller, "memory_sessions", "", id=caller.session, started_at=timestamp(), **labels)
 
 
 def close_session(db: Connection, caller: Caller, summary: str | None) -> SessionRecord | None:
@@ -129,7 +121,7 @@ def delete_scratch(db: Connection, caller: Caller, key: str) -> bool:
 
 
 def once(db: Connection, caller: Caller, key: str | None, write: Callable[[], T]) -> T:
-    """Do a write and keep its result under `key`, in one transaction; or give the result kept before."""
+    """Return the result that is stored under `key`. If there is none, call `write` and store its result."""
     if key is None:
         return write()
     if kept := caller_rows(db, caller, "memory_receipts", "result", "AND key = ?", key):

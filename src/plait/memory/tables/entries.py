@@ -1,7 +1,5 @@
 """Reads and writes entries inside a transaction, keeping their terms, tags and vectors in step."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import time
@@ -9,15 +7,12 @@ import unicodedata
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from plait.memory.backends.base import Connection
+from plait.memory.backends.base import Connection, Floats
 from plait.memory.results import Entry, Version, timestamp
 from plait.memory.scope import View
 from plait.memory.tables.terms import document_terms
-
-if TYPE_CHECKING:
-    from plait.memory.backends.base import Floats
 
 
 def new_id() -> str:
@@ -66,12 +61,12 @@ class Record:
 
     @property
     def text(self) -> str:
-        """What is embedded. It is empty for an item that is not to be searched."""
+        """The text to embed and index. It is empty for a LangGraph item that is not searchable."""
         return f"{self.title}\n{self.content}" if self.title else self.content
 
     @property
     def digest(self) -> str | None:
-        """Equal for two notes that say the same. Chunks and items have none: each is its own.
+        """A hash of the title and text, for finding duplicates. Chunks and LangGraph items have none.
 
         It is stored, so a change needs a migration.
         """
@@ -125,7 +120,7 @@ def select(db: Connection, view: View, where: str, *parameters: object) -> list[
 
 
 def in_bucket(db: Connection, user: str, namespace: str, where: str, *parameters: object) -> list[Record]:
-    """Like `select`, in exactly one bucket: for a caller that is known to have the right."""
+    """Like `select`, in exactly one bucket. The calling code must have checked access to it."""
     bucket = "b.user_id = ? AND b.namespace = ?"
     return select(db, View(user, (namespace,)), f"{bucket} AND {where}", user, namespace, *parameters)
 
@@ -144,7 +139,7 @@ def sources(db: Connection, user: str, namespace: str) -> list[str]:
 
 
 def latest(db: Connection, view: View, tags: list[str], before: int, limit: int) -> list[Record]:
-    """The newest entries, of those with any of `tags` if there are some."""
+    """The newest entries. If `tags` is not empty, only those with any of them."""
     tagged = "AND e.seq IN (SELECT entry FROM memory_tags WHERE bucket = ? AND tag = ANY(?))" if tags else ""
     sql = f"SELECT seq FROM memory_entries e WHERE bucket = ? AND seq < ? AND {_LIVE} {tagged}"
     sql += " ORDER BY seq DESC LIMIT ?"
@@ -157,7 +152,7 @@ def latest(db: Connection, view: View, tags: list[str], before: int, limit: int)
 
 
 def by_seq(db: Connection, view: View, seqs: list[int]) -> list[Record]:
-    """Those of these entries that are visible, in the order given."""
+    """The visible entries with these sequence numbers, in the order given."""
     found = {record.seq: record for record in select(db, view, "e.seq = ANY(?)", seqs)}
     return [found[seq] for seq in seqs if seq in found]
 
@@ -184,7 +179,7 @@ def rewrite(db: Connection, old: Record, vector: Vector | None = None, **changes
 
 
 def remove(db: Connection, bucket: int, where: str, *parameters: object) -> int:
-    """Delete entries of one bucket with all that hangs on them, and the bucket too if that empties it."""
+    """Delete entries of one bucket with their dependent rows, and the bucket too if that empties it."""
     sql = f"DELETE FROM memory_entries WHERE bucket = ? AND {where} RETURNING seq"
     if count := len(list(db.run(sql, bucket, *parameters))):
         db.run(

@@ -1,10 +1,10 @@
-"""An operator's work, across all users and agents."""
+"""Operations on the whole store: listing owners, erasing a user, and compacting."""
 
 import json
 import time
 
 from plait.memory import checks
-from plait.memory.backends.base import Connection, Database
+from plait.memory.backends.base import Backend, Connection
 from plait.memory.results import Owner, Page
 from plait.memory.scope import agent_of
 from plait.memory.tables import activity, entries
@@ -35,15 +35,15 @@ def _after(cursor: str | None) -> tuple[str, str]:
 
 
 def erase_user(db: Connection, user: str) -> int:
-    for table in activity.TABLES:
-        db.run(f"DELETE FROM {table} WHERE user_id = ?", user)
-    return sum(
-        size for (size,) in db.run("DELETE FROM memory_buckets WHERE user_id = ? RETURNING size", user)
-    )
+    with db.without_timeout():
+        for table in activity.TABLES:
+            db.run(f"DELETE FROM {table} WHERE user_id = ?", user)
+        sizes = db.run("DELETE FROM memory_buckets WHERE user_id = ? RETURNING size", user)
+    return sum(size for (size,) in sizes)
 
 
-def compact(database: Database) -> None:
-    with database.write(None) as db:
+def compact(backend: Backend) -> None:
+    with backend.write(None) as db, db.without_timeout():
         db.run("DELETE FROM memory_scratch WHERE expires_at <= ?", time.time())
         entries.delete_expired(db, "TRUE")
-    database.compact()
+    backend.compact()

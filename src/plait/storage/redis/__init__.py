@@ -1,7 +1,7 @@
 """Sessions in Redis."""
 
+from plait.database.address import parse
 from plait.errors import InvalidArgument, needs_extra
-from plait.storage.address import parse
 from plait.storage.channel import PubSubChannel
 from plait.storage.threaded import ThreadedStorage
 
@@ -18,8 +18,8 @@ class RedisStorage(ThreadedStorage):
                 "db_url must start with redis://, rediss:// or unix://. For SQL, use SqlSessionService."
             )
         with needs_extra("redis", "Redis"):
-            from plait.storage.redis.connection import Redis
+            from plait.storage.redis.connection import redis_driver
 
-        driver = Redis(address)
+        driver = redis_driver(address)
         super().__init__(driver)
         self.channel = PubSubChannel(driver)

@@ -1,4 +1,4 @@
-"""The operations of a backend, each as one call of `sessions.lua`."""
+"""The operations on sessions, each as one call of `sessions.lua`."""
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
@@ -9,11 +9,12 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from plait.database.address import Address
+from plait.database.base import Database, Fault
 from plait.errors import InvalidArgument
-from plait.storage.address import Address
 from plait.storage.base import NEW, Lease, Query, SessionKey
 from plait.storage.cursors import Position
-from plait.storage.driver import Commit, Driver, Fault, Stored, prefix_end, span
+from plait.storage.driver import Commit, Driver, StoredRow, microseconds, prefix_end
 
 VERSION = 1
 _VERSION_KEY = "plait:version"
@@ -44,9 +45,9 @@ class _Connection:
     def _call(self, *arguments: object) -> Any:
         return self._script(args=arguments)
 
-    def acquire(self, key: SessionKey, token: str, seconds: float, create: bool) -> Stored | None:
-        row = self._call("acquire", *key, token, span(seconds), NEW if create else "")
-        return Stored._make(row) if row else None
+    def acquire(self, key: SessionKey, token: str, seconds: float, create: bool) -> StoredRow | None:
+        row = self._call("acquire", *key, token, microseconds(seconds), NEW if create else "")
+        return StoredRow._make(row) if row else None
 
     def write(self, commits: Sequence[Commit]) -> list[bool]:
         arguments: list[object] = []
@@ -57,7 +58,7 @@ class _Connection:
                 changes["head"] = batch.head
             if batch.release:
                 changes |= {"token": "", "lease_until": 0}
-            arguments += lease.row_id, lease.token, lease.revision, span(lease.seconds)
+            arguments += lease.row_id, lease.token, lease.revision, microseconds(lease.seconds)
             for values in (
                 [item for change in changes.items() for item in change],
                 [] if batch.status is None else [batch.status, int(batch.waiting)],
@@ -81,12 +82,12 @@ class _Connection:
     def request_cancel(self, key: SessionKey) -> bool:
         return bool(self._call("request_cancel", *key))
 
-    def flagged(self, row_ids: Sequence[int]) -> Collection[str]:
-        return {token.decode() for token in self._call("flagged", *row_ids)}
+    def cancel_requested(self, row_ids: Sequence[int]) -> Collection[str]:
+        return {token.decode() for token in self._call("cancel_requested", *row_ids)}
 
-    def read(self, key: SessionKey) -> Stored | None:
+    def read(self, key: SessionKey) -> StoredRow | None:
         row = self._call("read", *key)
-        return Stored._make(row) if row else None
+        return StoredRow._make(row) if row else None
 
     def events(self, key: SessionKey, after: int, last: int) -> list[bytes]:
         return list(self._call("events", *key, after, last - 1))
@@ -100,11 +101,13 @@ class _Connection:
     def names(self, key: SessionKey, prefix: str) -> list[str]:
         return [name.decode() for name in self._call("names", *key, prefix, prefix_end(prefix))]
 
-    def find(self, query: Query, below: Position, limit: int) -> list[Stored]:
+    def find(self, query: Query, below: Position, limit: int) -> list[StoredRow]:
         filters = [
             "" if value is None else f"={value}" for value in (query.app_name, query.user_id, query.status)
         ]
-        return list(map(Stored._make, self._call("find", *filters, int(query.waiting_only), *below, limit)))
+        return list(
+            map(StoredRow._make, self._call("find", *filters, int(query.waiting_only), *below, limit))
+        )
 
     def delete(self, key: SessionKey) -> None:
         self._call("delete", *key)
@@ -115,7 +118,7 @@ class _Connection:
     def publish(self, topic: str, payload: bytes) -> None:
         self._client.publish(self._scope + topic, payload)
 
-    def follow(self, topics: set[str]) -> None:
+    def subscribe(self, topics: set[str]) -> None:
         for topic in topics ^ self._topics:
             change = self._subscriber.subscribe if topic in topics else self._subscriber.unsubscribe
             change(self._scope + topic)
@@ -138,7 +141,7 @@ class _Connection:
         self._client.close()
 
 
-class Redis(Driver[_Connection]):
+class _RedisDatabase(Database):
     product = "Redis"
 
     def __init__(self, address: Address) -> None:
@@ -164,13 +167,13 @@ class Redis(Driver[_Connection]):
             "socket_connect_timeout": address.reconnect_seconds,
         }
 
-    def connect(self) -> _Connection:
+    def open(self) -> _Connection:
         # Reconnecting is the pool's job.
         client: Any = redis.Redis(retry=Retry(NoBackoff(), 0), **self._options)
         try:
             if (version := client.get(_VERSION_KEY)) is None:
                 client.set(_VERSION_KEY, VERSION, nx=True)
-            self.require_known(int(version or VERSION), VERSION)
+            self.refuse_if_newer(int(version or VERSION), VERSION)
             self._warn_if_not_durable(client)
         except BaseException:
             client.close()
@@ -184,7 +187,7 @@ class Redis(Driver[_Connection]):
         self._checked = True
         try:
             info = client.info()
-        except redis.ResponseError:  # This user may not ask.
+        except redis.ResponseError:  # This user may not run INFO.
             return
         if info.get("aof_enabled") == 0:
             _log.warning("%s has appendonly off, so a restart of the server loses runs.", self)
@@ -197,3 +200,8 @@ class Redis(Driver[_Connection]):
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
             return Fault.UNREACHABLE
         return next((fault for words, fault in _FAULTS.items() if words in str(error)), Fault.OTHER)
+
+
+def redis_driver(address: Address) -> Driver[_Connection]:
+    database = _RedisDatabase(address)
+    return Driver(database, database.open)

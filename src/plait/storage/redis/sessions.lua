@@ -63,7 +63,7 @@ local function index(id, add)
   end
 end
 
--- In the order of `Stored`.
+-- In the order of `StoredRow`.
 local function stored(id)
   local key = row_key(id)
   local r = call('HMGET', key, 'app_name', 'user_id', 'session_id', 'head', 'status', 'waiting',
@@ -178,7 +178,7 @@ function operations.request_cancel()
   return 1
 end
 
-function operations.flagged()
+function operations.cancel_requested()
   local tokens = {}
   while taken < #ARGV do
     local row = call('HMGET', row_key(take()), 'cancel', 'token')

@@ -2,8 +2,8 @@
 
 import os
 
+from plait.database.address import parse
 from plait.errors import InvalidArgument, needs_extra
-from plait.storage.address import parse
 from plait.storage.channel import PubSubChannel
 from plait.storage.threaded import ThreadedStorage
 
@@ -16,21 +16,21 @@ class SqlStorage(ThreadedStorage):
     def __init__(self, db_url: str | os.PathLike[str]) -> None:
         address = parse(db_url)
         if address.kind == "sqlite":
-            from plait.storage.sql.sqlite import Sqlite
+            from plait.storage.sql.sqlite import sqlite_driver
 
-            super().__init__(Sqlite(address))
+            super().__init__(sqlite_driver(address))
         elif address.kind == "postgresql":
             with needs_extra("postgres", "PostgreSQL"):
-                from plait.storage.sql.postgres import Postgres
+                from plait.storage.sql.postgres import postgres_driver
 
-            driver = Postgres(address)
+            driver = postgres_driver(address)
             super().__init__(driver)
             self.channel = PubSubChannel(driver)
         elif address.kind == "mysql":
             with needs_extra("mysql", "MariaDB or MySQL"):
-                from plait.storage.sql.mysql import MySql
+                from plait.storage.sql.mysql import mysql_driver
 
-            super().__init__(MySql(address))
+            super().__init__(mysql_driver(address))
         else:
             raise InvalidArgument(
                 f"db_url starts with {address.kind!r}. Use sqlite, postgresql, mysql or mariadb; "

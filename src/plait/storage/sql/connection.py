@@ -1,76 +1,44 @@
-"""The operations of a backend, in SQL that every dialect runs."""
+"""The operations on sessions, in SQL that every dialect runs."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+from plait.database.base import SqlDatabase
 from plait.storage.base import NEW, Lease, Query, SessionKey
 from plait.storage.cursors import Position
-from plait.storage.driver import Commit, Driver, Stored, prefix_end, span, text
-from plait.storage.sql.migrations import MIGRATIONS, VERSION_TABLE
+from plait.storage.driver import Commit, StoredRow, microseconds, prefix_end, text
 from plait.storage.sql.statements import Statement, Statements
 
 # Escaped, a part still fits the smallest packet that MySQL servers are commonly set to, 1 MiB.
 _PART_BYTES = 480 << 10
 _MAX_LIST = 512
 
+D = TypeVar("D", bound=SqlDatabase)
 
-class SqlConnection(ABC):
+
+class SqlConnection(ABC, Generic[D]):
     """Wraps a DB-API connection in autocommit mode. After an error it is closed, not used again."""
 
     sql: ClassVar[Statements]
-    # The words that `MIGRATIONS` leaves to the dialect.
-    words: ClassVar[Mapping[str, str]]
     begin: ClassVar[str] = "BEGIN"
-    # A query that gives a row if the table `{}` exists.
-    table_exists: ClassVar[str]
 
-    def __init__(self, driver: Driver[Any], raw: Any) -> None:
-        self.driver = driver
-        self.raw = raw
-        self.cursor = raw.cursor()
-        # A server ends a transaction that a frozen process left open, before others give up on its locks.
-        self.stall_seconds = math.ceil(driver.address.timeout / 2)
+    def __init__(self, database: D) -> None:
+        self.database = database
+        self.raw = database.open()
+        self.cursor = self.raw.cursor()
         try:
             self.prepare()
         except BaseException:
             self.close()
             raise
 
-    def prepare(self) -> None:
-        """Make a new connection ready for use."""
-        if self.version() == len(MIGRATIONS):
-            return
-        with self.schema_lock():
-            done = self.version()
-            self.cursor.execute(f"CREATE TABLE IF NOT EXISTS {VERSION_TABLE} (version INTEGER PRIMARY KEY)")
-            for version, statements in enumerate(MIGRATIONS[done:], done + 1):
-                for statement in statements:
-                    self.define(statement.format_map(self.words))
-                self.cursor.execute(f"INSERT INTO {VERSION_TABLE} VALUES ({version})")
-
-    def version(self) -> int:
-        if not self.ask(self.table_exists.format(VERSION_TABLE)):
-            return 0
-        version: int = self.ask(f"SELECT max(version) FROM {VERSION_TABLE}")[0][0] or 0
-        self.driver.require_known(version, len(MIGRATIONS))
-        return version
-
     @abstractmethod
-    def schema_lock(self) -> AbstractContextManager[None]:
-        """Keep other processes from migrating at the same time."""
-
-    def define(self, statement: str) -> None:
-        self.cursor.execute(statement)
-
-    def ask(self, query: str) -> Sequence[Any]:
-        self.cursor.execute(query)
-        rows: Sequence[Any] = self.cursor.fetchall()
-        return rows
+    def prepare(self) -> None:
+        """Apply the settings that sessions need on a new connection."""
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -88,8 +56,8 @@ class SqlConnection(ABC):
         rows: Sequence[Any] = self.cursor.fetchall()
         return rows
 
-    def acquire(self, key: SessionKey, token: str, seconds: float, create: bool) -> Stored | None:
-        params = _key(key, holder=token, span=span(seconds))
+    def acquire(self, key: SessionKey, token: str, seconds: float, create: bool) -> StoredRow | None:
+        params = _key(key, holder=token, span=microseconds(seconds))
         while True:
             self.change(self.sql.take, params)
             stored = self.read(key)
@@ -100,7 +68,7 @@ class SqlConnection(ABC):
                     self.change(self.sql.create, params | {"new_status": NEW, "new_head": b""})
                 if (stored := self.read(key)) is None:
                     raise LookupError("the session's row could not be inserted")
-            # Otherwise its holder let go between the two statements.
+            # If neither holds, the lease was released between the two statements, so try again.
             if text(stored.token) == token or stored.lease_left > 0:
                 return stored
 
@@ -120,8 +88,8 @@ class SqlConnection(ABC):
                     self.change(self.sql.drop_prefix, {"row": row, "low": prefix, "high": prefix_end(prefix)})
                 for statement, names in self._listed("drop", [*batch.deletes, *batch.puts]):
                     self.change(statement, names | {"row": row})
-                events += _parts(row, "number", enumerate(batch.events, lease.event_count + 1))
-                records += _parts(row, "name", batch.puts.items())
+                events += _split_parts(row, "number", enumerate(batch.events, lease.event_count + 1))
+                records += _split_parts(row, "name", batch.puts.items())
             for statement, rows in (self.sql.add_event, events), (self.sql.add_record, records):
                 if rows:
                     self.cursor.executemany(statement.text, rows)
@@ -141,42 +109,48 @@ class SqlConnection(ABC):
             ((row,),) = self.rows(self.sql.row_id, _key(key))
             self.change(self.sql.listed("drop", 1), {"row": row, "v0": name})
             if data is not None:
-                self.cursor.executemany(self.sql.add_record.text, _parts(row, "name", [(name, data)]))
+                self.cursor.executemany(self.sql.add_record.text, _split_parts(row, "name", [(name, data)]))
         return True
 
     def request_cancel(self, key: SessionKey) -> bool:
         return self.change(self.sql.request_cancel, _key(key)) == 1
 
-    def flagged(self, row_ids: Sequence[int]) -> Collection[str]:
-        return {text(token) for query in self._listed("flagged", row_ids) for (token,) in self.rows(*query)}
+    def cancel_requested(self, row_ids: Sequence[int]) -> Collection[str]:
+        return {
+            text(token)
+            for query in self._listed("cancel_requested", row_ids)
+            for (token,) in self.rows(*query)
+        }
 
-    def read(self, key: SessionKey) -> Stored | None:
+    def read(self, key: SessionKey) -> StoredRow | None:
         rows = self.rows(self.sql.read, _key(key))
-        return Stored._make(rows[0]) if rows else None
+        return StoredRow._make(rows[0]) if rows else None
 
     def events(self, key: SessionKey, after: int, last: int) -> list[bytes]:
-        return [data for _, data in _joined(self.rows(self.sql.events, _key(key, after=after, last=last)))]
+        return [
+            data for _, data in _join_parts(self.rows(self.sql.events, _key(key, after=after, last=last)))
+        ]
 
     def get(self, key: SessionKey, names: Sequence[str]) -> dict[str, bytes]:
         return {
             text(name): data
             for statement, listed in self._listed("get", names)
-            for name, data in _joined(self.rows(statement, _key(key, **listed)))
+            for name, data in _join_parts(self.rows(statement, _key(key, **listed)))
         }
 
     def scan(self, key: SessionKey, prefix: str) -> dict[str, bytes]:
         rows = self.rows(self.sql.scan, _key(key, low=prefix, high=prefix_end(prefix)))
-        return {text(name): data for name, data in _joined(rows)}
+        return {text(name): data for name, data in _join_parts(rows)}
 
     def names(self, key: SessionKey, prefix: str) -> list[str]:
         rows = self.rows(self.sql.names, _key(key, low=prefix, high=prefix_end(prefix)))
         return [text(name) for (name,) in rows]
 
-    def find(self, query: Query, below: Position, limit: int) -> list[Stored]:
+    def find(self, query: Query, below: Position, limit: int) -> list[StoredRow]:
         filters = {"app_name": query.app_name, "user_id": query.user_id, "status": query.status}
         columns = tuple(column for column, value in filters.items() if value is not None)
         params = {**filters, "at": below.updated_at, "row": below.row_id, "most": limit}
-        return list(map(Stored._make, self.rows(self.sql.find(columns, query.waiting_only), params)))
+        return list(map(StoredRow._make, self.rows(self.sql.find(columns, query.waiting_only), params)))
 
     def delete(self, key: SessionKey) -> None:
         with self.transaction():
@@ -208,7 +182,7 @@ def step_params(commit: Commit) -> dict[str, Any]:
         "new_count": lease.event_count + len(batch.events),
         "new_head": batch.head,
         "new_holder": "" if batch.release else lease.token,
-        "span": None if batch.release else span(lease.seconds),
+        "span": None if batch.release else microseconds(lease.seconds),
         "new_status": batch.status,
         "new_waiting": int(batch.waiting),
     }
@@ -218,7 +192,7 @@ def _key(key: SessionKey, **more: object) -> dict[str, Any]:
     return {"app": key.app_name, "user": key.user_id, "sid": key.session_id, **more}
 
 
-def _parts(row: int, column: str, values: Iterable[tuple[object, bytes]]) -> list[dict[str, Any]]:
+def _split_parts(row: int, column: str, values: Iterable[tuple[object, bytes]]) -> list[dict[str, Any]]:
     return [
         {"session": row, column: label, "part": part, "data": data[start : start + _PART_BYTES]}
         for label, data in values
@@ -226,6 +200,6 @@ def _parts(row: int, column: str, values: Iterable[tuple[object, bytes]]) -> lis
     ]
 
 
-def _joined(rows: Iterable[Any]) -> Iterator[tuple[Any, bytes]]:
+def _join_parts(rows: Iterable[Any]) -> Iterator[tuple[Any, bytes]]:
     for label, parts in groupby(rows, itemgetter(0)):
         yield label, b"".join([data for _, data in parts])

@@ -1,21 +1,31 @@
-"""MariaDB and MySQL, through PyMySQL."""
+"""Sessions in MariaDB or MySQL, through PyMySQL."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import pymysql  # type: ignore[import-untyped]
 from sqlalchemy.dialects.mysql.base import MySQLDialect
 
+from plait.database.address import Address
+from plait.database.base import Fault, Schema, SqlDatabase, execute
 from plait.errors import InvalidArgument, StorageError
-from plait.storage.address import Address
-from plait.storage.driver import Commit, Connection, Driver, Fault
+from plait.storage.driver import Commit, Connection, Driver
 from plait.storage.sql.connection import SqlConnection
+from plait.storage.sql.migrations import MIGRATIONS, VERSION_TABLE
 from plait.storage.sql.statements import Statements
 
 _NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+_DIALECT = {
+    "serial": "BIGINT AUTO_INCREMENT PRIMARY KEY",
+    # Only binary columns compare exactly on every version: collations ignore case or trailing spaces.
+    "text": "VARBINARY(512)",
+    "blob": "LONGBLOB",
+    "table": "ENGINE = InnoDB",
+    "updated_often": "ENGINE = InnoDB",
+}
 _DUPLICATE_INDEX = 1061
 _LOCK_TIMEOUT = 1205
 _ERROR_NUMBERS = {
@@ -33,82 +43,19 @@ _TEXT_OPTIONS = ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key", "ssl_key_passwo
 _FLAG_OPTIONS = ("ssl_verify_cert", "ssl_verify_identity", "ssl_disabled")
 
 
-class _Connection(SqlConnection):
-    sql = Statements(MySQLDialect(paramstyle="pyformat"), now=_NOW)
-    words: ClassVar = {
-        "serial": "BIGINT AUTO_INCREMENT PRIMARY KEY",
-        # Only binary columns compare exactly on every version: collations ignore case or trailing spaces.
-        "text": "VARBINARY(512)",
-        "blob": "LONGBLOB",
-        "table": "ENGINE = InnoDB",
-        "updated_often": "ENGINE = InnoDB",
-    }
-    table_exists = (
+class _MySqlDatabase(SqlDatabase):
+    product = "MariaDB or MySQL"
+    _table_exists = (
         "SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = '{}'"
     )
 
-    def __init__(self, driver: Driver[Any], connect: Callable[..., Any]) -> None:
-        self._connect = connect
-        silence = driver.address.silence_seconds
-        super().__init__(driver, connect(read_timeout=silence, write_timeout=silence))
-
-    def prepare(self) -> None:
-        wait = math.ceil(self.driver.address.timeout)
-        # MySQL can end only connections that idle, in a transaction or not. Those are simply reopened.
-        stall = "idle_transaction_timeout" if "MariaDB" in self.raw.get_server_info() else "wait_timeout"
-        self.cursor.execute(
-            f"SET innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}, "
-            f"{stall} = {self.stall_seconds}"
-        )
-        # At the default level, a delete locks the gaps beside it, and so other sessions' rows.
-        self.cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        ((self._packet,),) = self.ask("SELECT @@max_allowed_packet")
-        super().prepare()
-
-    @contextmanager
-    def schema_lock(self) -> Iterator[None]:
-        name = "CONCAT('plait-', CRC32(DATABASE()))"
-        if not self.ask(f"SELECT GET_LOCK({name}, {math.ceil(self.driver.address.timeout)})")[0][0]:
-            raise pymysql.OperationalError(_LOCK_TIMEOUT, "another process is changing the schema")
-        yield
-        self.ask(f"SELECT RELEASE_LOCK({name})")
-
-    def define(self, statement: str) -> None:
-        try:
-            super().define(statement)
-        except pymysql.MySQLError as error:
-            # MySQL has no CREATE INDEX IF NOT EXISTS.
-            if error.args[0] != _DUPLICATE_INDEX:
-                raise
-
-    def write(self, commits: Sequence[Commit]) -> list[bool]:
-        # A head isn't split, and is sent as hex. The server would just hang up on one too large.
-        if (size := max(len(commit.batch.head or b"") for commit in commits)) * 2 + 4096 > self._packet:
-            raise StorageError(
-                f"{self.driver} can't take a session's summary of {size:,} bytes: its max_allowed_packet is "
-                f"{self._packet:,}. Raise that to over twice the size."
-            )
-        return super().write(commits)
-
-    def compact(self) -> None:
-        # On a connection of its own, without a limit to the wait.
-        with closing(self._connect()) as raw, raw.cursor() as cursor:
-            cursor.execute("OPTIMIZE TABLE plait_sessions, plait_events, plait_records")
-            for *_, kind, message in cursor.fetchall():
-                if kind.lower() == "error":
-                    raise pymysql.OperationalError(0, message)
-
-
-class MySql(Driver[Connection]):
-    product = "MariaDB or MySQL"
-
-    def __init__(self, address: Address) -> None:
-        super().__init__(address)
+    def __init__(self, address: Address, schema: Schema) -> None:
+        super().__init__(address, schema)
         # All text is stored as UTF-8, whatever `charset` says.
         address.refuse_options_except([*_TEXT_OPTIONS, *_FLAG_OPTIONS, "charset"])
         if not address.database:
-            raise InvalidArgument("db_url names no database. Write mysql://user:password@host/name.")
-        self._connect = partial(
+            raise InvalidArgument("The URL names no database. Write mysql://user:password@host/name.")
+        self.connect_without_timeout = partial(
             pymysql.connect,
             host=address.host,
             port=address.port,
@@ -126,10 +73,63 @@ class MySql(Driver[Connection]):
             **{name: address.flag(name) for name in _FLAG_OPTIONS if name in address.options},
         )
 
-    def connect(self) -> Connection:
-        return _Connection(self, self._connect)
+    def _connect(self) -> Any:
+        silence = self.address.silence_seconds
+        return self.connect_without_timeout(read_timeout=silence, write_timeout=silence)
+
+    def _configure(self, raw: Any) -> None:
+        wait = math.ceil(self.address.timeout)
+        # MySQL can end only connections that idle, in a transaction or not. Those are simply reopened.
+        stall = "idle_transaction_timeout" if "MariaDB" in raw.get_server_info() else "wait_timeout"
+        limits = f"innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}"
+        execute(raw, f"SET {limits}, {stall} = {self.address.stall_seconds}")
+        # At the default level, a delete locks the gaps beside it, and so other sessions' rows.
+        execute(raw, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+
+    @contextmanager
+    def _migration_lock(self, raw: Any) -> Iterator[None]:
+        name = "CONCAT('plait-', CRC32(DATABASE()))"
+        if not execute(raw, f"SELECT GET_LOCK({name}, {math.ceil(self.address.timeout)})")[0][0]:
+            raise pymysql.OperationalError(_LOCK_TIMEOUT, "another process is changing the schema")
+        yield
+        execute(raw, f"SELECT RELEASE_LOCK({name})")
+
+    def _run_migration_statement(self, raw: Any, statement: str) -> None:
+        try:
+            execute(raw, statement)
+        except pymysql.MySQLError as error:
+            # MySQL has no CREATE INDEX IF NOT EXISTS.
+            if error.args[0] != _DUPLICATE_INDEX:
+                raise
 
     def diagnose(self, error: Exception) -> Fault:
         if isinstance(error, pymysql.MySQLError) and error.args:
             return _FAULTS.get(error.args[0], Fault.OTHER)
         return Fault.OTHER
+
+
+class _Connection(SqlConnection[_MySqlDatabase]):
+    sql = Statements(MySQLDialect(paramstyle="pyformat"), now=_NOW)
+
+    def prepare(self) -> None:
+        ((self._packet,),) = execute(self.raw, "SELECT @@max_allowed_packet")
+
+    def write(self, commits: Sequence[Commit]) -> list[bool]:
+        # A head isn't split, and is sent as hex. The server would just hang up on one too large.
+        if (size := max(len(commit.batch.head or b"") for commit in commits)) * 2 + 4096 > self._packet:
+            raise StorageError(
+                f"{self.database} can't take a session's summary of {size:,} bytes: its max_allowed_packet is "
+                f"{self._packet:,}. Raise that to over twice the size."
+            )
+        return super().write(commits)
+
+    def compact(self) -> None:
+        with closing(self.database.connect_without_timeout()) as raw:
+            for *_, kind, text in execute(raw, "OPTIMIZE TABLE plait_sessions, plait_events, plait_records"):
+                if kind.lower() == "error":
+                    raise pymysql.OperationalError(0, text)
+
+
+def mysql_driver(address: Address) -> Driver[Connection]:
+    database = _MySqlDatabase(address, Schema(VERSION_TABLE, MIGRATIONS, _DIALECT))
+    return Driver(database, lambda: _Connection(database))

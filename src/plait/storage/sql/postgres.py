@@ -1,19 +1,18 @@
-"""PostgreSQL, through psycopg."""
+"""Sessions in PostgreSQL."""
 
 import base64
-import math
-import time
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
-import psycopg
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
-from plait.storage.address import Address
-from plait.storage.driver import Commit, Driver, Fault, prefix_end
+from plait.database.address import Address
+from plait.database.base import Schema, execute
+from plait.database.postgres import PostgresDatabase
+from plait.storage.driver import Commit, Driver, prefix_end
 from plait.storage.sql.connection import SqlConnection, step_params
+from plait.storage.sql.migrations import MIGRATIONS, VERSION_TABLE
 from plait.storage.sql.statements import Statements
 
 _NOW = "(extract(epoch FROM statement_timestamp()) * 1000000)::bigint"
@@ -21,32 +20,14 @@ _MIGRATION_LOCK = int.from_bytes(b"plait-db")
 # A notification holds under 8,000 bytes of text.
 _NOTIFY_CHARACTERS = 7900
 
-# By SQLSTATE, or its class.
-_FAULTS = {
-    "08": Fault.UNREACHABLE,
-    "57": Fault.UNREACHABLE,  # The server is stopping or starting, or ended the session.
-    "25P03": Fault.UNREACHABLE,  # This process stalled in a transaction.
-    "40": Fault.UNREACHABLE,  # A deadlock, which another try resolves.
-    "57014": Fault.OTHER,  # An administrator's statement_timeout.
-    "55P03": Fault.LOCKED,
-    "28": Fault.DENIED,
-    "42501": Fault.DENIED,
-    "53100": Fault.FULL,
-    "25006": Fault.UNWRITABLE,
-    "XX001": Fault.DAMAGED,
-    "XX002": Fault.DAMAGED,
-    "42P01": Fault.DAMAGED,
+_DIALECT = {
+    "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+    "text": 'TEXT COLLATE "C"',
+    "blob": "BYTEA",
+    "table": "",
+    # Room in each page lets a step rewrite its row without touching the indexes.
+    "updated_often": "WITH (fillfactor = 70)",
 }
-# libpq gives no SQLSTATE for a failure to connect.
-_CONNECT_FAULTS = {
-    "authentication failed": Fault.DENIED,
-    "no password supplied": Fault.DENIED,
-    "pg_hba.conf": Fault.DENIED,
-    "permission denied": Fault.DENIED,
-    'role "': Fault.DENIED,
-    "does not exist": Fault.MISSING,
-}
-
 _ARRAYS = {
     "steps": "row:int8 holder:text seen:int8 new_stamp:int8 new_count:int8 new_head:bytea "
     "new_holder:text span:int8 new_status:text new_waiting:int2",
@@ -63,7 +44,7 @@ def _unnest(table: str) -> str:
     return f"unnest({arrays}) AS {table} ({', '.join(names)})"
 
 
-# The shared `write` as one statement: one round trip, and no lock held while this process may stall.
+# `SqlConnection.write` as one statement: one round trip, and no lock held while this process may stall.
 # Its parts all see the same snapshot, so the delete must spare the names that are put.
 _WRITE = f"""
 WITH fenced AS (
@@ -91,62 +72,20 @@ TABLE fenced
 """
 
 
-class _TimedConnection(psycopg.Connection[Any]):
-    """psycopg alone waits for ever on a server that has stopped answering."""
-
-    silence_seconds = math.inf
-
-    def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().wait(self._timed(gen), *args, **kwargs)
-
-    def _timed(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        heard = time.monotonic()
-        try:
-            wanted = next(steps)
-            while True:
-                if ready := (yield wanted):
-                    heard = time.monotonic()
-                elif time.monotonic() - heard > self.silence_seconds:
-                    raise psycopg.OperationalError(f"no reply for {self.silence_seconds} s")
-                wanted = steps.send(ready)
-        except StopIteration as done:
-            return done.value
-
-
-class _Connection(SqlConnection):
+class _Connection(SqlConnection[PostgresDatabase]):
     sql = Statements(PGDialect(paramstyle="pyformat"), now=_NOW)  # type: ignore[no-untyped-call]
-    words: ClassVar = {
-        "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
-        "text": 'TEXT COLLATE "C"',
-        "blob": "BYTEA",
-        "table": "",
-        # Room in each page lets a step rewrite its row without touching the indexes.
-        "updated_often": "WITH (fillfactor = 70)",
-    }
-    table_exists = (
-        "SELECT 1 FROM pg_tables WHERE tablename = '{}' AND schemaname = ANY(current_schemas(false))"
-    )
 
     def prepare(self) -> None:
-        address = self.driver.address
-        self.raw.silence_seconds = address.silence_seconds
         self.cursor.execute(
-            f"SET lock_timeout = {math.ceil(address.timeout * 1000)}; "
-            f"SET idle_in_transaction_session_timeout = {self.stall_seconds * 1000}; "
+            f"{self.database.set_limits('SESSION', self.database.address.stall_seconds)}; "
             "SET default_transaction_isolation = 'read committed'; "
             # Every statement looks rows up by index, but one planned while a table was small would scan it.
-            "SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off"
+            "SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"
         )
+        self.raw.prepare_threshold = 5  # psycopg's default.
         self.cursor = self.raw.cursor(binary=True)
         self._topics: set[str] = set()
         self._pieces: list[str] = []
-        super().prepare()
-
-    @contextmanager
-    def schema_lock(self) -> Iterator[None]:
-        with self.transaction():
-            self.cursor.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-            yield
 
     def write(self, commits: Sequence[Commit]) -> list[bool]:
         tables: dict[str, list[Sequence[Any]]] = {table: [] for table in _ARRAYS}
@@ -167,14 +106,13 @@ class _Connection(SqlConnection):
         return [commit.lease.row_id in fenced for commit in commits]
 
     def compact(self) -> None:
-        self.raw.silence_seconds = math.inf
-        self.cursor.execute("VACUUM (ANALYZE) plait_sessions, plait_events, plait_records")
-        self.raw.silence_seconds = self.driver.address.silence_seconds
+        with self.raw.without_timeout():
+            self.cursor.execute("VACUUM (ANALYZE) plait_sessions, plait_events, plait_records")
 
     @cached_property
     def _scope(self) -> str:
         # Notifications span a database, whose schemas may hold separate stores.
-        ((table,),) = self.ask("SELECT 'plait_sessions'::regclass::oid")
+        ((table,),) = execute(self.raw, "SELECT 'plait_sessions'::regclass::oid")
         return f"plait_{table}_"
 
     def publish(self, topic: str, payload: bytes) -> None:
@@ -187,7 +125,7 @@ class _Connection(SqlConnection):
         ]
         self.cursor.execute("SELECT pg_notify(%s, unnest(%b::text[]))", (self._scope + topic, pieces))
 
-    def follow(self, topics: set[str]) -> None:
+    def subscribe(self, topics: set[str]) -> None:
         for topic in topics ^ self._topics:
             self.cursor.execute(f"{'LISTEN' if topic in topics else 'UNLISTEN'} {self._scope}{topic}")
         self._topics = topics
@@ -201,37 +139,9 @@ class _Connection(SqlConnection):
                 yield notification.channel.removeprefix(self._scope), base64.b64decode(encoded)
 
 
-class Postgres(Driver[_Connection]):
-    product = "PostgreSQL"
-
-    def __init__(self, address: Address) -> None:
-        super().__init__(address)
-        # asyncpg's name for sslmode.
-        options = {"sslmode" if name == "ssl" else name: value for name, value in address.options.items()}
-        address.refuse_options_except(
-            ["ssl", *(each.keyword.decode() for each in psycopg.pq.Conninfo.parse(b""))]
-        )
-        self._options: dict[str, Any] = {
-            "host": address.host,
-            "port": address.port,
-            "user": address.user,
-            "password": address.password,
-            "dbname": address.database or None,
-            "connect_timeout": math.ceil(address.reconnect_seconds),
-            "keepalives_idle": address.silence_seconds,
-            "fallback_application_name": "plait",
-            **options,
-            "client_encoding": "utf8",
-        }
-
-    def connect(self) -> _Connection:
-        return _Connection(self, _TimedConnection.connect(autocommit=True, **self._options))
-
-    def diagnose(self, error: Exception) -> Fault:
-        if state := getattr(error, "sqlstate", None):
-            return _FAULTS.get(state) or _FAULTS.get(state[:2], Fault.OTHER)
-        if not isinstance(error, psycopg.OperationalError):
-            return Fault.OTHER
-        return next(
-            (fault for words, fault in _CONNECT_FAULTS.items() if words in str(error)), Fault.UNREACHABLE
-        )
+def postgres_driver(address: Address) -> Driver[_Connection]:
+    schema = Schema(VERSION_TABLE, MIGRATIONS, _DIALECT)
+    database = PostgresDatabase(
+        address, schema, lock=str(_MIGRATION_LOCK), schemas="ANY(current_schemas(false))"
+    )
+    return Driver(database, lambda: _Connection(database))

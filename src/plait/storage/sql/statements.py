@@ -40,7 +40,7 @@ class Statements:
         self._variants: dict[tuple[object, ...], Statement] = {}
         clock: sa.ColumnElement[int] = sa.literal_column(now)
         until = clock + param("span")
-        # In the order of `Stored`.
+        # In the order of `StoredRow`.
         self._row = (
             *_s["app_name", "user_id", "session_id", "head", "status", "waiting", "event_count"],
             *_s["created_at", "updated_at", "id", "token", "revision"],
@@ -114,7 +114,7 @@ class Statements:
         if (name, count) not in self._variants:
             values: list[sa.BindParameter[Any]] = [param(f"v{index}") for index in range(count)]
             statements: dict[str, sa.ClauseElement] = {
-                "flagged": sa.select(_s.token).where(_s.id.in_(values), _s.cancel == _ONE),
+                "cancel_requested": sa.select(_s.token).where(_s.id.in_(values), _s.cancel == _ONE),
                 "drop": records.delete().where(_r.session == param("row"), _r.name.in_(values)),
                 "get": sa.select(_r.name, _r.data)
                 .where(_r.session == _ROW_ID, _r.name.in_(values))

@@ -1,14 +1,10 @@
 import subprocess
 import sys
 import traceback
-from urllib.parse import quote
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from plait.errors import InvalidArgument, MissingExtra
-from plait.storage.address import parse
 from plait.storage.redis import RedisStorage
 from plait.storage.sql import SqlStorage
 from tests.support.servers import PASSWORD, Redis
@@ -82,13 +78,6 @@ def test_a_bad_url_is_refused_without_its_password(kind, url, complaint):
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
-@given(st.text(st.characters(exclude_categories=["Cs"]), min_size=1))
-def test_any_escaped_password_is_read_and_never_shown(password):
-    address = parse(f"postgresql://user:{quote(password, safe='')}@127.0.0.1:5/name")
-    assert (address.password, str(address)) == (password, "127.0.0.1:5/name")
-    assert address.redact(password) == "***"
-
-
 @pytest.mark.parametrize(
     ("scheme", "package", "module", "extra"),
     [
@@ -99,7 +88,8 @@ def test_any_escaped_password_is_read_and_never_shown(password):
 )
 def test_a_missing_driver_names_its_extra(scheme, package, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    monkeypatch.delitem(sys.modules, f"plait.storage.{module}", raising=False)
+    for name in f"plait.storage.{module}", "plait.database.postgres":
+        monkeypatch.delitem(sys.modules, name, raising=False)
     with pytest.raises(MissingExtra, match=rf"\[{extra}\]"):
         storage_at(f"{scheme}://127.0.0.1/0")
 
