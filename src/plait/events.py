@@ -162,13 +162,13 @@ def _unchecked(kind: type[D], fields: dict[str, Any]) -> D:
     """As `model_construct`, which is slower than validating, but as pickle restores a model."""
     data = kind.__new__(kind)
     data.__setstate__(
-        {"__dict__": _defaults(kind) | fields, "__pydantic_fields_set__": set(fields), **_NO_EXTRAS}
+        {"__dict__": field_defaults(kind) | fields, "__pydantic_fields_set__": set(fields), **_NO_EXTRAS}
     )
     return data
 
 
 @cache
-def _defaults(kind: type[Data]) -> dict[str, Any]:
+def field_defaults(kind: type[Data]) -> dict[str, Any]:
     return {name: field.default for name, field in kind.model_fields.items()}
 
 

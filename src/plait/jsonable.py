@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import math
+import sys
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 __all__: list[str] = []
 
@@ -39,8 +40,39 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {as_text(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [jsonable(item) for item in value]
+        # A subclass of list may copy the items that it yields.
+        return [jsonable(item) for item in (list.__iter__(value) if isinstance(value, list) else value)]
+    if (plain := from_numpy(value)) is not value:
+        return jsonable(plain)
     return to_jsonable_python(value, bytes_mode="base64", fallback=repr)
+
+
+def exact_json(value: Any) -> Any:
+    """Return a value as JSON data, with every field of its objects, or raise `ValueError` if it has no JSON form."""
+
+    def fallback(unknown: Any) -> Any:
+        if (plain := from_numpy(unknown)) is unknown:
+            raise PydanticSerializationError(f"it holds a value of type {type(unknown).__name__}")
+        return plain
+
+    try:
+        return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=fallback)
+    except (PydanticSerializationError, TypeError) as error:
+        raise ValueError(str(error)) from None
+
+
+def from_numpy(value: Any) -> Any:
+    """Return a numpy scalar or array as Python's own value or list, and anything else as it is."""
+    # A value can only be numpy's if something has imported numpy.
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not isinstance(value, numpy.ndarray | numpy.generic):
+        return value
+    kind = value.dtype.kind
+    if kind in "Mm" and numpy.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as"):
+        # `tolist` would give a bare number, since Python's times end at microseconds.
+        value = value.astype(f"{kind}8[us]")
+    # `tolist` would leave a long double as it is.
+    return (value.astype({"f": float, "c": complex}[kind]) if kind in "fc" else value).tolist()
 
 
 def as_text(value: Any) -> str:

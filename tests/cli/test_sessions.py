@@ -75,6 +75,49 @@ def test_fork_from_a_step_of_the_history_resumes_with_edited_state(plait):
     assert Path("first.log").read_text() == "ran\n"
 
 
+ORDERS = """
+import datetime
+from pydantic import BaseModel
+from plait.graph import GraphAgent, State, StateGraph
+
+class Item(BaseModel):
+    sku: str
+
+class Order(State):
+    count: int
+    note: str
+    days: list[datetime.date]
+    item: Item
+    later: int
+
+async def take(state):
+    return {"count": 1, "note": "", "days": [datetime.date(2026, 1, 1)], "item": Item(sku="a")}
+
+async def tell(state):
+    return {"last_response": f"{state['count']!r} {state['note']!r} {state['days'][0].day} {state['item'].sku}"}
+
+graph = StateGraph(Order).add_node("take", take).add_node("tell", tell)
+root_agent = GraphAgent("orders", graph=graph.set_entry_point("take").add_edge("take", "tell").compile())
+"""
+
+
+def test_fork_converts_and_checks_what_is_set(plait):
+    Path("orders.py").write_text(ORDERS)
+    plait("run", "orders.py", "hi", "--session", "s")
+    fork, declared = ("sessions", "fork", "s", "--step", 2), ("--agent", "orders.py")
+    for agent in (), declared:
+        for edit in "count=many", 'days=["soon"]', "messages=[1]":
+            assert "doesn't fit its type" in plait(*fork, *agent, "--set", edit, status=1).err
+    assert "doesn't fit its type" in plait(*fork, *declared, "--set", "later=x", status=1).err
+    assert "Did you mean 'count'?" in plait(*fork, *declared, "--set", "cont=1", status=1).err
+    assert ids(plait) == ["s"]
+
+    edits = ("--set", "count=2", "--set", "note=42", "--set", 'days=["2026-01-09"]')
+    for options, answer in ((), "2 '42' 9 a"), ((*declared, "--set", 'item={"sku": "b"}'), "2 '42' 9 b"):
+        copy = plait(*fork, *edits, *options).out.strip()
+        assert plait("resume", "orders.py", "--session", copy, "--json").data["text"] == answer
+
+
 def test_prune_cuts_history_and_spares_what_waits(plait):
     plait("run", "agents.py:flaky", "hi", "--session", "done")
     plait("run", "agents.py:refund", "hi", "--session", "waits")

@@ -1,9 +1,10 @@
+import functools
 from typing import Annotated, Literal
 
 import pytest
 
 from plait.agents import LlmAgent
-from plait.errors import GraphError, InvalidArgument, PlaitError
+from plait.errors import GraphError, InvalidArgument, PlaitError, RunFailed
 from plait.graph import END, START, Command, GraphAgent, NodeConfig, State, StateGraph
 from plait.runners import Runner
 from plait.sessions import InMemorySessionService
@@ -119,6 +120,90 @@ def test_declared_command_destinations_count_as_edges():
     graph = graph_of("b", "orphan").add_node("a", jump).set_entry_point("a")
     with pytest.raises(GraphError, match=r"to 'orphan'\."):
         graph.compile()
+
+
+def leave_for(name, **options):
+    return Command(goto=name, **options)
+
+
+def leave_graph_for(name):
+    return leave_for(name, graph=Command.PARENT)
+
+
+async def by_helper(state):
+    return leave_for("b")
+
+
+async def by_helper_or_not(state):
+    return leave_for("b") if state else {"last_response": "never"}
+
+
+async def by_helper_after_all(state) -> dict:
+    return None or leave_for("b") or {}
+
+
+def diverting(action):
+    @functools.wraps(action)
+    async def wrapper(state):
+        return leave_for("b", update=await action(state))
+
+    return wrapper
+
+
+class Jumper:
+    async def __call__(self, state):
+        return leave_for("b")
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        by_helper,
+        by_helper_or_not,
+        by_helper_after_all,
+        diverting(noop),
+        Jumper(),
+        functools.partial(by_helper),
+    ],
+)
+async def test_command_that_a_helper_builds_is_followed(action):
+    graph = graph_of("b").add_node("a", action).set_entry_point("a")
+    assert (await App(graph).send()).finished == ["a", "b"]
+
+
+async def test_helper_may_build_the_command_of_a_handler_or_a_nested_graph():
+    async def fail(state):
+        raise OSError
+
+    async def handle(state, error):
+        return leave_for("b")
+
+    async def leave(state):
+        return leave_graph_for("b")
+
+    async def leave_as_declared(state) -> Command[Literal["b"]]:
+        return leave_graph_for("b")
+
+    handled = graph_of("b").add_node("a", fail, error_handler=handle).set_entry_point("a")
+    assert (await App(handled).send()).finished == ["a", "b"]
+    for action in leave, leave_as_declared:
+        child = GraphAgent("child", graph=chain(action).compile())
+        parent = graph_of("b").add_agent_node("a", child).set_entry_point("a")
+        assert (await App(parent).send()).finished[-2:] == ["a", "b"]
+
+
+async def test_forgotten_edge_is_refused_if_no_node_can_route_and_else_logged(caplog):
+    async def plain(state):
+        if state:
+            return {"last_response": str(state), **state}
+        return None
+
+    with pytest.raises(GraphError, match="from the entry to 'orphan'"):
+        graph_of("orphan").add_node("a", plain).set_entry_point("a").compile()
+    graph = graph_of("orphan").add_node("a", by_helper).set_entry_point("a")
+    with pytest.raises(RunFailed, match="routed to 'b', which is not a node"):
+        await App(graph).send()
+    assert "from the entry to 'orphan'" in caplog.text
 
 
 async def test_undeclared_routes_may_reach_any_node():

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import pytest
 
+from plait.errors import ResumeError
 from plait.graph import END, Command, Send, State, StateGraph, append_list
-from tests.support.graphs import IDS, App, link, side_by_side
+from tests.support.graphs import IDS, App, chain, link, side_by_side
 
 
 @pytest.mark.parametrize("source", ["node", "entry"])
@@ -79,3 +80,15 @@ async def test_fork_keeps_the_sends_of_a_command_and_those_that_follow_a_send():
     graph.add_conditional_edges("__start__", lambda state: [Send("item", "x"), Send("item", "y")])
     graph.add_conditional_edges("item", lambda state: Send("work", state["log"][-1]))
     assert await log_of_fork(graph, "old", "new") == ["own", "x", "y", "new"]
+
+
+async def test_fork_of_a_last_step_has_nothing_to_resume_and_takes_a_message():
+    async def reply(state):
+        return {"last_response": state["user_input"]}
+
+    app = App(chain(reply))
+    await app.run("source")
+    fork = await app.service.fork_session(app_name="app", **IDS, step=2)
+    with pytest.raises(ResumeError, match="fork of a turn's last step"):
+        await app.runner.resume(user_id="u", session_id=fork.id)
+    assert (await app.runner.run("own", user_id="u", session_id=fork.id)).text == "own"

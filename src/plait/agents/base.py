@@ -8,11 +8,11 @@ from typing import Any
 
 from plait.agents import history
 from plait.context.invocation import InvocationContext, context_for, scope_of
-from plait.context.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.context.once import add_messages
 from plait.errors import GraphError, InvalidArgument, PlaitError, suggest
 from plait.events import USER, Event
 from plait.runtime.context import Reported, Scope, unfinished_messages
+from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools import BaseToolset
 from plait.types import Content, Part, as_content
 
@@ -169,7 +169,7 @@ class BaseAgent:
 
     def _functions(self) -> Iterable[Callable[..., Any]]:
         """The functions that may return a `Command` for the graph around this agent."""
-        return ()
+        return [function for agent in self.sub_agents for function in agent._functions()]
 
     def _toolsets(self) -> Iterator[BaseToolset]:
         for agent in self.sub_agents:

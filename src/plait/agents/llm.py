@@ -8,11 +8,11 @@ from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
 from plait.agents.toolbox import Tools
 from plait.context import InvocationContext
-from plait.context.keys import STATE_KEY_MESSAGES
 from plait.errors import GraphError, InvalidArgument, LimitExceeded
 from plait.events import Event, EventActions
 from plait.models import Model
 from plait.runtime.context import Scope
+from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.tools import BaseTool, BaseToolset
 from plait.types import Content, GenerateContentConfig
 

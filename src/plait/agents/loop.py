@@ -11,13 +11,13 @@ from plait.agents import history, prompts
 from plait.agents.model_call import ModelReply, call_model
 from plait.agents.tool_call import ToolCall, run_round
 from plait.agents.toolbox import Toolbox, Tools, as_tools, by_name
-from plait.context.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.errors import InvalidArgument, LimitExceeded, OutputError, check_count, suggest
 from plait.jsonable import as_text
 from plait.models import LlmRequest, Model
 from plait.runtime.context import Scope
 from plait.runtime.failures import mark_private
 from plait.schemas import Mismatch, Schema
+from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools import BaseTool, BaseToolset
 from plait.tools import memory as memory_tools
 from plait.types import Content, FunctionCall, GenerateContentConfig, Part, as_content, explain

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 from plait import telemetry
 from plait.errors import LimitExceeded, ModelError, StateError, describe
 from plait.events import Event, ExecutionPhase, ModelExecutionMetadata, new_id
+from plait.limits import MAX_VALUE_BYTES
 from plait.models import LlmRequest, LlmResponse, Model
 from plait.runtime.context import Scope
 from plait.runtime.step import Step
-from plait.sessions.codec import MAX_BYTES
 from plait.types import Content, Part
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class _ModelCall(Step[dict[str, Any]]):
             run.budget.settle(reservation, usage)
 
     async def act(self, *args: Any) -> LlmResponse:
-        scope, name, whole, room = self.scope, self._model.model_name, None, MAX_BYTES
+        scope, name, whole, room = self.scope, self._model.model_name, None, MAX_VALUE_BYTES
         scope.begin_reply()
         async with aclosing(self._model.generate(*args)) as responses:
             async for response in responses:
@@ -77,7 +77,9 @@ class _ModelCall(Step[dict[str, Any]]):
                 for part in response.content.parts:
                     room -= len(part.text or " ")
                 if room < 0:
-                    raise ModelError(f"Model {name!r} was stopped: its reply passed {MAX_BYTES >> 20} MiB.")
+                    raise ModelError(
+                        f"Model {name!r} was stopped: its reply passed {MAX_VALUE_BYTES >> 20} MiB."
+                    )
                 scope.emit(Event(content=response.content, partial=True))
         if whole is None:
             raise ModelError(f"Model {name!r} ended without a whole reply.", retryable=True)

@@ -10,7 +10,7 @@ from typing import cast
 from plait.cli.output import note, read_line
 from plait.decoding import decode
 from plait.errors import InvalidArgument
-from plait.sessions.codec import MAX_BYTES
+from plait.limits import MAX_VALUE_BYTES
 from plait.types import Content, Part
 
 
@@ -25,7 +25,7 @@ def compose(text: str, attachments: Sequence[Part]) -> Content:
 def attachment(path: Path) -> Part:
     try:
         with path.open("rb") as file:
-            data = _limited(file.read(MAX_BYTES + 1), f"'{path}'")
+            data = _limited(file.read(MAX_VALUE_BYTES + 1), f"'{path}'")
     except OSError as error:
         raise InvalidArgument(f"'{path}' can't be attached: {error.strerror}.") from None
     kind, compression = mimetypes.guess_type(path)
@@ -41,7 +41,7 @@ def attachment(path: Path) -> Part:
 
 
 def standard_input() -> str:
-    return _piped_text(sys.stdin.buffer.read(MAX_BYTES + 1)).strip()
+    return _piped_text(sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)).strip()
 
 
 def typed_lines() -> Iterator[str]:
@@ -63,7 +63,7 @@ def piped_lines() -> Iterator[str]:
         # In UTF-16, a line doesn't end at a byte.
         texts: Iterator[str] = iter([standard_input()])
     else:
-        raw = iter(lambda: stream.readline(MAX_BYTES + 1), b"")
+        raw = iter(lambda: stream.readline(MAX_VALUE_BYTES + 1), b"")
         texts = map(_piped_text, raw)
     lines = (line.strip() for text in texts for line in text.split("\n") if line.strip())
     if (first := next(lines, None)) is None:
@@ -81,6 +81,6 @@ def _piped_text(data: bytes) -> str:
 
 
 def _limited(data: bytes, what: str) -> bytes:
-    if len(data) > MAX_BYTES:
-        raise InvalidArgument(f"{what} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    if len(data) > MAX_VALUE_BYTES:
+        raise InvalidArgument(f"{what} is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB.")
     return data

@@ -8,8 +8,8 @@ import typer
 from plait.cli import hosting, options, worker
 from plait.cli.loading import load_agent
 from plait.cli.output import note, show
+from plait.limits import DEFAULT_MAX_BODY_BYTES
 
-_MAX_BODY_BYTES = 4 * 2**20
 # A run's share of the open streams, and a connection to its model.
 _FILES_PER_RUN = 5
 
@@ -38,7 +38,7 @@ def serve(
     max_runs: Annotated[int, typer.Option(metavar="N", min=1, help="How many runs may go on at once.")] = 500,
     max_body_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="The largest request body.")
-    ] = _MAX_BODY_BYTES,
+    ] = DEFAULT_MAX_BODY_BYTES,
     lease_seconds: Annotated[
         float, typer.Option(metavar="N", help="How long after a crash its runs are taken up.")
     ] = 30,

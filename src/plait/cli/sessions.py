@@ -1,6 +1,5 @@
 """`plait sessions`: look at, copy and delete what runs have stored."""
 
-import json
 import re
 from datetime import timedelta
 from enum import StrEnum
@@ -77,7 +76,7 @@ def show_session(
 
     found = stores.with_sessions(db, read)
     if as_json:
-        show_json(_whole(found))
+        show_json(_as_json(found))
     else:
         _describe(found)
 
@@ -131,6 +130,10 @@ def fork(
             "--set", metavar="KEY=VALUE", help="Replace a state key with JSON or text. Repeat it for several."
         ),
     ] = None,
+    agent: Annotated[
+        str | None,
+        typer.Option(metavar="FILE[:NAME]", help="The agent whose state declares the types for --set."),
+    ] = None,
     to: Annotated[str | None, typer.Option(metavar="ID", help="The copy's id. Default: a new one.")] = None,
     user: OfUser = None,
     app: InApp = None,
@@ -138,13 +141,18 @@ def fork(
     as_json: Json = False,
 ) -> None:
     """Copy a session as it was after a step, and print the copy's id."""
-    state = dict(map(_edit, edits or ()))
+    from plait.cli.state_edits import declared_types, parse_edit, stored_types, typed_edits
+
+    texts = dict(map(parse_edit, edits or ()))
+    declared = declared_types(agent) if agent else None
 
     async def copy(service: "SessionService") -> "Session":
         key = await stores.find(service, session, app, user)
-        known = (await stores.read(service, key, state=True)).state if state else {}
+        steps = await service.get_history(**key, before=step + 1, limit=1) if texts else []
+        known = steps[0].state if steps else {}
+        state = typed_edits(texts, declared or stored_types(known))
         forked = await service.fork_session(**key, step=step, state=state, new_session_id=to)
-        for name in sorted(state.keys() - known.keys()):
+        for name in () if declared else sorted(state.keys() - known.keys()):
             note(f"The state had no key {name!r}, so it was added. {suggest(name, known)}", "yellow")
         return forked
 
@@ -174,7 +182,7 @@ def export(
             keys = [await stores.find(service, session, app, user)]
         for key in keys:
             if found := await service.get_session(**key):
-                show_json(_whole(found))
+                show_json(_as_json(found))
 
     stores.with_sessions(db, write)
 
@@ -225,13 +233,13 @@ def prune(
     stores.with_sessions(db, cut)
 
 
-def _whole(session: "Session") -> dict[str, Any]:
+def _as_json(session: "Session") -> dict[str, Any]:
     return {**stores.facts(session), "state": session.state, "events": session.events}
 
 
 def _describe(session: "Session") -> None:
     from plait.cli.answers import heading
-    from plait.context.keys import STATE_KEY_MESSAGES
+    from plait.sessions.keys import STATE_KEY_MESSAGES
 
     show(f"Session {session.id}", "bold")
     show(
@@ -274,18 +282,6 @@ def _show_conversation(session: "Session") -> None:
                 show(f"\n{speaker}", "cyan")
             lines += ["(cut short)"] if event.interrupted else []
             show("  " + "\n".join(lines).replace("\n", "\n  "))
-
-
-def _edit(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise InvalidArgument(f"--set takes KEY=VALUE, not {text!r}.")
-    try:
-        return key, json.loads(value)
-    except (ValueError, RecursionError) as error:
-        if value.startswith(("{", "[")):
-            raise InvalidArgument(f"The value of {key!r} is not valid JSON: {error}.") from None
-        return key, value
 
 
 def _duration(text: str) -> timedelta:

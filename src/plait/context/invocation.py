@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from plait.context.keys import STATE_KEY_USER_INPUT
 from plait.context.memory import memory_of
 from plait.context.once import once
 from plait.errors import InvalidArgument
 from plait.events import Event
 from plait.runtime.context import Scope
 from plait.sessions import Session
+from plait.sessions.keys import STATE_KEY_USER_INPUT
 from plait.sessions.session import summary
 from plait.types import as_content
 

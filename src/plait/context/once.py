@@ -5,10 +5,10 @@ from typing import Any
 from urllib.parse import quote
 
 from plait.context.callables import resolve
-from plait.context.keys import STATE_KEY_MESSAGES
 from plait.errors import StateError
 from plait.runtime.context import Scope
 from plait.runtime.step import Step
+from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.types import Content
 
 _FIRST = "first once"

@@ -4,15 +4,6 @@ from langgraph.constants import END, START
 from langgraph.errors import NodeError
 from langgraph.types import Command, Overwrite, RetryPolicy, Send, TimeoutPolicy
 
-from plait.context.keys import (
-    STATE_KEY_LAST_RESPONSE,
-    STATE_KEY_LAST_RESPONSE_ID,
-    STATE_KEY_LAST_TOOL_RESPONSE,
-    STATE_KEY_MESSAGES,
-    STATE_KEY_NODE_RESPONSES,
-    STATE_KEY_NODE_STRUCTURED,
-    STATE_KEY_USER_INPUT,
-)
 from plait.events import (
     EventUtils,
     ExecutionPhase,
@@ -28,6 +19,15 @@ from plait.graph.plan import NodeConfig
 from plait.graph.state import State, append_list, merge_dict, messages_reducer
 from plait.graph.writer import AsyncEventWriter, EventWriter
 from plait.runtime.interrupts import interrupt
+from plait.sessions.keys import (
+    STATE_KEY_LAST_RESPONSE,
+    STATE_KEY_LAST_RESPONSE_ID,
+    STATE_KEY_LAST_TOOL_RESPONSE,
+    STATE_KEY_MESSAGES,
+    STATE_KEY_NODE_RESPONSES,
+    STATE_KEY_NODE_STRUCTURED,
+    STATE_KEY_USER_INPUT,
+)
 
 __all__ = [
     "END",

@@ -8,16 +8,16 @@ from langgraph.types import Command
 
 from plait.agents import BaseAgent
 from plait.agents.base import AgentResult, take_own_input
-from plait.context.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_STRUCTURED
 from plait.errors import GraphError
 from plait.graph.builder import CompiledStateGraph
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.graph_run import GraphRun
-from plait.graph.routing import goes_to_parent
+from plait.graph.routing import for_parent, may_return_command
 from plait.graph.schema import WRITES, as_update
 from plait.runtime.context import Scope
 from plait.runtime.state import Write, additions
 from plait.sessions.codec import Codec
+from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_STRUCTURED
 from plait.tools import BaseToolset
 from plait.types import Content, Part
 
@@ -73,7 +73,12 @@ class GraphAgent(BaseAgent):
 
     def _functions(self) -> Iterable[Callable[..., Any]]:
         plan = self.graph._plan
-        return [f for spec in plan.nodes.values() for f in plan.functions(spec) if goes_to_parent(f)]
+        return [
+            for_parent(f)
+            for spec in plan.nodes.values()
+            for f in plan.functions(spec)
+            if may_return_command(f)
+        ]
 
     def _toolsets(self) -> Iterator[BaseToolset]:
         for spec in self.graph._plan.nodes.values():

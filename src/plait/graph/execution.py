@@ -14,7 +14,6 @@ from langgraph.types import Command, TimeoutPolicy
 from plait import telemetry
 from plait.context.callables import resolve
 from plait.context.invocation import context_for
-from plait.context.keys import STATE_KEY_USER_INPUT
 from plait.errors import GraphError, LimitExceeded, describe, rebuilt
 from plait.events import ExecutionPhase, node_event
 from plait.graph import node_result, policies
@@ -32,6 +31,7 @@ from plait.runtime.context import Actor, Attempt, Paused, Scope
 from plait.runtime.failures import NodeFailed, cause_of, contained, is_failure, private_to
 from plait.runtime.state import LocalState
 from plait.sessions.head import state_only
+from plait.sessions.keys import STATE_KEY_USER_INPUT
 from plait.sessions.snapshot import detached
 
 _GAVE_UP = "gave up"
@@ -203,7 +203,7 @@ class NodeExecution:
         """Check a result, and put it in the journal with the event that reports it."""
         graph = self.graph
         done = checked_result(graph, call, self.place, result, self.path if handled else None)
-        tree = done.encode(self.codec)
+        tree = done.encode(self.codec, combined=self.spec.node.node_type != "function")
         self.journal.put(self.step_path, node_result.PREFIX + self.segment, tree)
         graph.run.note_progress()
         # A nested graph's state is not the session's.

@@ -9,7 +9,6 @@ from typing import Any
 from langgraph.constants import START
 from langgraph.errors import InvalidUpdateError
 
-from plait.context.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.errors import GraphError
 from plait.events import USER
 from plait.graph import node_result
@@ -25,6 +24,7 @@ from plait.runtime.context import Scope, current_scope, unfinished_messages
 from plait.runtime.run import Run
 from plait.runtime.state import Write
 from plait.runtime.step import GRACE_SECONDS
+from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.sessions.snapshot import Snapshot
 
 

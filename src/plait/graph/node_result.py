@@ -1,12 +1,16 @@
 """The result of a finished node, as the journal keeps it until its step is in a checkpoint."""
 
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, Literal, NamedTuple, Self
+
+from langgraph.types import Send
 
 from plait.graph.routing import Target
 from plait.runtime.state import Write
 from plait.sessions.blobs import Tag, Tree
 from plait.sessions.codec import Codec
+from plait.sessions.keys import STATE_KEY_MESSAGES
 
 PREFIX = "node "
 
@@ -46,14 +50,17 @@ class NodeResult:
     def order(self) -> tuple[int, str]:
         return order(self.node, self.place)
 
-    def encode(self, codec: Codec) -> dict[str, Tree]:
+    def encode(self, codec: Codec, *, combined: bool) -> dict[str, Tree]:
+        """`combined` says that Plait, and no user's function, put the writes together. `messages` always is."""
+
+        def write(key: str, value: Any) -> Tree:
+            tree = codec.encode(value, f"State key {key!r}", combined=combined or key == STATE_KEY_MESSAGES)
+            return [Tag.TUPLE, key, tree]
+
         return {
             "node": self.node,
             "place": self.place,
-            "writes": [
-                Tag.LIST,
-                *([Tag.TUPLE, k, codec.encode(v, f"State key {k!r}")] for k, v in self.writes),
-            ],
+            "writes": [Tag.LIST, *starmap(write, self.writes)],
             "goto": encode_targets(self.goto, codec),
             "stage": self.stage,
             "answer": self.answer and codec.encode(self.answer, "The answer"),
@@ -77,4 +84,8 @@ def order(node: str, place: int | None) -> tuple[int, str]:
 
 
 def encode_targets(goto: list[Target], codec: Codec) -> Tree:
-    return [Tag.LIST, *(codec.encode(to, f"The Send to {getattr(to, 'node', to)!r}") for to in goto)]
+    def encode(to: Target) -> Tree:
+        has_history = isinstance(to, Send) and isinstance(to.arg, dict) and STATE_KEY_MESSAGES in to.arg
+        return codec.encode(to, f"The Send to {getattr(to, 'node', to)!r}", combined=has_history)
+
+    return [Tag.LIST, *map(encode, goto)]

@@ -1,5 +1,6 @@
 """A graph as it was declared, and the checks that it must pass to be compiled."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,8 +12,16 @@ from plait.errors import GraphError, suggest
 from plait.graph.callbacks import NodeCallbacks, combined
 from plait.graph.nodes.base import Node
 from plait.graph.nodes.function import Injected
-from plait.graph.routing import Router, declared_destinations
+from plait.graph.routing import (
+    Router,
+    declared_destinations,
+    may_return_command,
+    mentions_command,
+    mentions_parent,
+)
 from plait.graph.schema import StateSchema
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -81,12 +90,22 @@ class Plan:
             for route, target in (router.routes or {}).items():
                 edges.append(Edge(router.source, target, True, None if route == target else str(route)))
         for name, spec in self.nodes.items():
-            declared = map(declared_destinations, self.functions(spec))
-            for destinations in declared if spec.destinations is None else [list(spec.destinations)]:
-                edges += [
-                    Edge(name, target, True) for target in ([None] if destinations is None else destinations)
-                ]
+            edges += [Edge(name, target, True) for target in self._destinations(spec)]
         return list(dict.fromkeys(edges))
+
+    def _destinations(self, spec: NodeSpec) -> Iterator[str | None]:
+        """Yield where a node's `Command`s are known to go, with `None` for any node."""
+        if spec.destinations is not None:
+            yield from spec.destinations
+            return
+        for function in self.functions(spec):
+            if mentions_parent(function):
+                yield None
+            elif declared := declared_destinations(function):
+                # Another name may be a node of the parent graph. If it is a mistake, the run fails at it.
+                yield from (name for name in declared if name == END or name in self.nodes)
+            elif mentions_command(function):
+                yield None
 
     def check(self) -> None:
         edges = self.all_edges()
@@ -104,11 +123,24 @@ class Plan:
                 spec.node.check(self.nodes)
             except GraphError as error:
                 raise GraphError(f"Node {name!r}: {error}") from None
-        if unreachable := self._unreachable(edges):
-            raise GraphError(
-                f"No edge leads from the entry to {', '.join(map(repr, unreachable))}. Add one, or if a Command "
-                "or a Send goes there, list it in that node's `destinations` or that edge's `path_map`."
-            )
+        if not (unreachable := self._unreachable(edges)):
+            return
+        problem = (
+            f"No edge leads from the entry to {', '.join(map(repr, unreachable))}. Add one, or if a Command "
+            "or a Send goes there, list it in that node's `destinations` or that edge's `path_map`."
+        )
+        if not any(
+            self._may_go_anywhere(spec) for name, spec in self.nodes.items() if name not in unreachable
+        ):
+            raise GraphError(problem)
+        logger.warning("%s", problem)
+
+    def _may_go_anywhere(self, spec: NodeSpec) -> bool:
+        """Return whether the node may give a `Command` that it doesn't declare, such as one that a helper builds."""
+        return spec.destinations is None and any(
+            may_return_command(function) and not declared_destinations(function)
+            for function in self.functions(spec)
+        )
 
     def _unreachable(self, edges: list[Edge]) -> list[str]:
         reached: set[str | None] = {START}

@@ -5,13 +5,6 @@ from typing import Any
 
 from langgraph.types import Command, Send
 
-from plait.context.keys import (
-    STATE_KEY_LAST_RESPONSE,
-    STATE_KEY_MESSAGES,
-    STATE_KEY_NODE_RESPONSES,
-    STATE_KEY_NODE_STRUCTURED,
-    STATE_KEY_USER_INPUT,
-)
 from plait.errors import GraphError
 from plait.graph.graph_run import GraphRun
 from plait.graph.node_result import Answer, NodeResult
@@ -20,6 +13,13 @@ from plait.graph.routing import targets
 from plait.graph.updates import only_changes
 from plait.runtime.context import unfinished_messages
 from plait.runtime.state import Write
+from plait.sessions.keys import (
+    STATE_KEY_LAST_RESPONSE,
+    STATE_KEY_MESSAGES,
+    STATE_KEY_NODE_RESPONSES,
+    STATE_KEY_NODE_STRUCTURED,
+    STATE_KEY_USER_INPUT,
+)
 from plait.sessions.snapshot import Snapshot
 
 

@@ -1,6 +1,6 @@
 """Whether a run that stopped halfway can go on in a graph that may have changed since."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from plait.agents import BaseAgent, LlmAgent
 from plait.agents.loop import ToolLoop
@@ -12,7 +12,9 @@ from plait.graph.engine.triggers import check_triggers
 from plait.graph.nodes.agent import AgentNode
 from plait.graph.nodes.llm import LlmNode
 from plait.graph.plan import GraphChanged, NodeSpec
+from plait.sessions.codec import Codec
 from plait.sessions.head import OpenInterrupt
+from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.sessions.records import Record
 
 
@@ -50,12 +52,25 @@ def _check_graph(graph: CompiledStateGraph, record: Record, root: Checkpoints, p
     check_triggers(graph._plan, graph._engine.channels, record, root.values.codec)
     step_path = f"{path}/{record['metadata']['step'] + 1}/"
     nested = {at: tree for at, key, tree in root.writer.journal if key == NESTED and at.startswith(step_path)}
+    # Decoding refuses an object whose class has changed, which must happen before an answer is used up.
+    codec = Codec(graph._allowed, root.values.codec.blobs)
+    if path:
+        codec.decode({key: tree for key, tree in record["values"].items() if key != STATE_KEY_MESSAGES})
+    for at, _, tree in root.writer.journal:
+        if f"{at}/".startswith(step_path) and not _is_within(at, nested):
+            codec.decode(tree)
     for at, tree in nested.items():
         # Those nested deeper are checked from their own parent, which knows whether they are still current.
-        if not any(at.startswith(other + "/") for other in nested):
+        if not _is_within(at.rpartition("/")[0], nested):
             *_, agent = _walk(graph, at.removeprefix(path))
             if isinstance(agent, GraphAgent):
                 _check_graph(agent.graph, nested_record(tree), root, at)
+
+
+def _is_within(path: str, places: Container[str]) -> bool:
+    while path and path not in places:
+        path = path.rpartition("/")[0]
+    return bool(path)
 
 
 def _walk(graph: CompiledStateGraph, path: str) -> Iterator[NodeSpec | BaseAgent | None]:

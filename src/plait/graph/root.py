@@ -4,7 +4,6 @@ from typing import Any
 
 from plait.agents import BaseAgent
 from plait.agents.history import input_text
-from plait.context.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.errors import ResumeError
 from plait.events import Event
 from plait.graph.agent import GraphAgent
@@ -13,6 +12,8 @@ from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.graph_run import GraphRun
 from plait.graph.resuming import check_resumable
 from plait.runtime.run import Run
+from plait.sessions.history import check_fork_has_work
+from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.sessions.snapshot import Snapshot
 from plait.types import Content, as_content
 
@@ -62,6 +63,8 @@ class RootRun:
         if not await self._checkpoints.load():
             raise ResumeError(f"Session {self._writer.key.session_id!r} has no step to resume from.")
         check_resumable(self._compiled, self._checkpoints)
+        if self._writer.row.status == "forked" and self._checkpoints.record:
+            check_fork_has_work(self._writer.key, self._checkpoints.record, self._writer.codec)
         self._writer.journal.drop_before(self._checkpoints.path, self._checkpoints.step)
 
     async def execute(self) -> bool:

@@ -1,6 +1,8 @@
 """Where a run goes after a node."""
 
+import dis
 import inspect
+import itertools
 import typing
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -13,6 +15,9 @@ from plait.context.callables import annotations_of, resolve, underlying
 from plait.errors import GraphError, suggest
 
 Target = str | Send
+# The instructions that leave a constant, or a dict that is being built, on the stack.
+_PLAIN_RESULTS = frozenset({"LOAD_CONST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "DICT_UPDATE", "MAP_ADD"})
+
 PathMap = Mapping[Any, str] | Sequence[str] | None
 
 
@@ -54,7 +59,7 @@ class Router:
 
 
 def targets(source: str, goto: Any, nodes: Collection[str]) -> list[Target]:
-    """The nodes and `Send`s of a `goto`, all known to exist."""
+    """Return the nodes and `Send`s of a `goto`, or raise `UnknownRoute` for one that doesn't exist."""
     found: list[Target] = []
     for target in goto if isinstance(goto, list | tuple) else [goto]:
         name = target.node if isinstance(target, Send) else target
@@ -72,19 +77,41 @@ def _subject(source: str) -> str:
     return "The graph's entry" if source == START else f"Node {source!r}"
 
 
-def declared_destinations(function: Callable[..., Any]) -> list[str] | None:
-    """Where a function's `Command`s go: those of its return type, or `None` if it may go anywhere."""
-    if goes_to_parent(function):
-        return None
+def declared_destinations(function: Callable[..., Any]) -> list[str]:
+    """Return the nodes that a function's return type names, as `Command[Literal["a", "b"]]` does."""
     returns = annotations_of(function).get("return")
     commands = [kind for kind in (returns, *typing.get_args(returns)) if typing.get_origin(kind) is Command]
-    if declared := [name for command in commands for name in _literals(typing.get_args(command)[0])]:
-        return declared
-    return None if "Command" in str(returns) or _mentions(function, "Command") else []
+    return [name for command in commands for name in _literals(typing.get_args(command)[0])]
 
 
-def goes_to_parent(function: Callable[..., Any]) -> bool:
+def may_return_command(function: Callable[..., Any]) -> bool:
+    """Return false only if that is certain: each `return` of the function gives a constant or a dict display."""
+    code = getattr(underlying(function), "__code__", None)
+    if code is None or code.co_flags & inspect.CO_GENERATOR:
+        return True
+    return any(
+        instruction.opname == "RETURN_VALUE"
+        and (instruction.is_jump_target or before.opname not in _PLAIN_RESULTS)
+        for before, instruction in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
+def mentions_command(function: Callable[..., Any]) -> bool:
+    """Guess whether a function returns a `Command`. It is good for drawing a graph, and never refuses one."""
+    return "Command" in str(annotations_of(function).get("return")) or _mentions(function, "Command")
+
+
+def mentions_parent(function: Callable[..., Any]) -> bool:
+    """Guess, likewise, whether a function's `Command` is for the parent graph."""
     return _mentions(function, "PARENT")
+
+
+def for_parent(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what stands for a nested graph's function among the functions of the node that runs that graph."""
+    if mentions_parent(function):
+        return function
+    # It may return anything, and names none of the nested graph's own nodes.
+    return lambda result: result
 
 
 def _mentions(function: Callable[..., Any], name: str) -> bool:

@@ -1,30 +1,34 @@
 """A graph's state schema: its keys, how each merges, and what it may hold."""
 
 import inspect
+import json
 import operator
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import reduce
+from types import UnionType
 from typing import Annotated, Any
 
 from langgraph.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from langgraph.types import Overwrite
-from typing_extensions import TypedDict, is_typeddict
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from typing_extensions import ReadOnly, TypedDict, is_typeddict
 
 from plait.agents.history import turn_start, user_message
-from plait.context.keys import STATE_KEY_MESSAGES
 from plait.errors import GraphError, InvalidArgument, describe, suggest
 from plait.graph.state import State, append_list, as_items, merge_dict, messages_reducer
+from plait.runtime.state import Write
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs
 from plait.sessions.codec import Codec
 from plait.sessions.head import is_state_key
-from plait.sessions.snapshot import detached
+from plait.sessions.keys import STATE_KEY_MESSAGES
+from plait.sessions.snapshot import detached, uncopied
+from plait.types import explain
 
 Reducer = Callable[[Any, Any], Any]
-Write = tuple[str, Any]
 
 # Who wrote `last_response` in this run, if anybody did.
 ANSWER = "__answer__"
@@ -33,6 +37,7 @@ WRITES = "__writes__"
 
 BUILT_IN = frozenset(State.__annotations__)
 _OWN_REDUCERS = (append_list, merge_dict, messages_reducer)
+_QUALIFIERS = (typing.Required, typing.NotRequired, ReadOnly)
 _ADDING = (*_OWN_REDUCERS, operator.add)
 
 
@@ -61,13 +66,14 @@ class StateSchema:
         for key, hint in self.hints.items():
             if not is_state_key(key) or ":" in key:
                 raise GraphError(f"{key!r} can't be a state key: it starts with '__' or holds ':'.")
-            reducer = _reducer(key, hint) or _reducer(
-                key, _hints(State).get(key) if key in BUILT_IN else None
-            )
-            if reducer:
+            found = _find_reducer(key, hint)
+            if found is None and key in BUILT_IN and (inherited := _find_reducer(key, _hints(State)[key])):
+                found = inherited[0], hint
+            if found:
+                reducer, merged_type = found
                 self.reducers[key] = reducer
                 self.channels[key] = BinaryOperatorAggregate(
-                    _empty_type(hint, reducer), _guarded(key, reducer)
+                    _empty_type(merged_type, reducer), _guarded(key, reducer)
                 )
             else:
                 self.channels[key] = (
@@ -145,7 +151,7 @@ class StateSchema:
 
     def own(self, key: str, value: Any) -> Any:
         """`value`, or a copy if the key's reducer is a user's, which may change it in place at any depth."""
-        return detached(value) if key in self.reducers and key not in self.growing else value
+        return detached(value) if key in self.reducers and key not in self.growing else uncopied(value)
 
     def after(self, state: Mapping[str, Any], writes: Iterable[Write]) -> dict[str, Any]:
         """The state after these writes, one by one."""
@@ -160,9 +166,28 @@ class StateSchema:
                     # With blobs of its own: this is not yet the value that the step will store.
                     Codec(codec.allowed, Blobs()).encode(merged, f"State key {key!r}", bounded=False)
 
+    def from_json(self, key: str, value: Any) -> Any:
+        """Return a JSON value as the type that is declared for `key`, or raise `InvalidArgument`."""
+        if key in self.hints:
+            return json_as(self.hints[key], key, value)
+        if not self.open:
+            raise InvalidArgument(f"The graph's state has no key {key!r}. {suggest(key, self.hints)}")
+        return value
+
     @property
     def can_restate(self) -> bool:
         return self.reducers[STATE_KEY_MESSAGES] is messages_reducer
+
+
+def json_as(hint: Any, key: str, value: Any) -> Any:
+    """Return the JSON value for a state key as the type `hint`, such as a model or a date."""
+    try:
+        return TypeAdapter(hint).validate_json(json.dumps(value))
+    except ValidationError as error:
+        raise InvalidArgument(f"State key {key!r} doesn't fit its type: {explain(error):.1000}") from None
+    except PydanticUserError:
+        # Pydantic doesn't know the type, so there is nothing to convert the value to.
+        return value
 
 
 def _hints(schema: Any) -> dict[str, Any]:
@@ -174,30 +199,60 @@ def _hints(schema: Any) -> dict[str, Any]:
         raise GraphError(
             f"The annotations of {schema.__name__} can't be resolved: {error}. Define it at module level."
         ) from None
-    wrappers = (typing.Required, typing.NotRequired)
     return {
-        key: typing.get_args(hint)[0] if typing.get_origin(hint) in wrappers else hint
+        key: typing.get_args(hint)[0] if typing.get_origin(hint) in _QUALIFIERS else hint
         for key, hint in hints.items()
     }
 
 
-def _reducer(key: str, hint: Any) -> Reducer | None:
-    last = getattr(hint, "__metadata__", (None,))[-1]
-    if isinstance(last, BaseChannel | type):
+def _find_reducer(key: str, hint: Any) -> tuple[Reducer, Any] | None:
+    """Return a key's reducer and the type that it annotates, wherever in the key's annotation it is."""
+    found = list(_reducers_in(key, hint))
+    if any(reducer != found[0][0] for reducer, _ in found):
         raise GraphError(
-            f"State key {key!r} is annotated with {last!r}. A reducer is a function of two values."
+            f"The types of state key {key!r} have different reducers. Annotate their union with one."
         )
-    if not callable(last):
-        return None
-    try:
-        inspect.signature(last).bind(None, None)
-    except TypeError:
+    return found[0] if found else None
+
+
+def _reducers_in(key: str, hint: Any) -> Iterator[tuple[Reducer, Any]]:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated and (reducer := _last_reducer(key, arguments[1:])):
+        yield reducer, arguments[0]
+    elif origin is Annotated or origin in _QUALIFIERS:
+        yield from _reducers_in(key, arguments[0])
+    elif origin in (typing.Union, UnionType):
+        for member in arguments:
+            yield from _reducers_in(key, member)
+    elif inner := getattr(origin or hint, "__value__", None) or getattr(hint, "__supertype__", None):
+        # A `type` alias, or a NewType.
+        yield from _reducers_in(key, inner)
+
+
+def _last_reducer(key: str, metadata: tuple[Any, ...]) -> Reducer | None:
+    """Return the last function of two values among those and other notes, such as a description."""
+    last = metadata[-1]
+    channels = [item for item in metadata if BaseChannel in getattr(item, "__mro__", type(item).__mro__)]
+    if channels or isinstance(last, type):
         raise GraphError(
-            f"The reducer of state key {key!r} must take the current value and an update."
-        ) from None
+            f"State key {key!r} is annotated with {(channels or [last])[0]!r}. A reducer is a function of two values."
+        )
+    reducers = [
+        item for item in metadata if callable(item) and not isinstance(item, type) and _takes_two(item)
+    ]
+    if callable(last) and not reducers:
+        raise GraphError(f"The reducer of state key {key!r} must take the current value and an update.")
+    return reducers[-1] if reducers else None
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
     except ValueError:
         pass  # A builtin such as `max` has no signature.
-    return typing.cast(Reducer, last)
+    return True
 
 
 def _empty_type(hint: Any, reducer: Reducer) -> Any:
@@ -214,7 +269,8 @@ def _guarded(key: str, reducer: Reducer) -> Reducer:
     def merge(current: Any, update: Any) -> Any:
         try:
             if reducer is operator.add:
-                return current + update
+                # An optional key may hold `None`.
+                return update if current is None else current + update
             # A reducer may change its arguments, which others hold too.
             return reducer(copy(current), detached(update))
         except Exception as error:
@@ -230,12 +286,6 @@ def as_update(writes: Iterable[Write]) -> dict[str, Several]:
         updates = value.updates if isinstance(value, Several) else (value,)
         grouped.setdefault(key, Several([])).updates.extend(updates)
     return grouped
-
-
-def additions(before: Any, after: Any) -> Any:
-    """What is new at the end of a list. Any other value is new as a whole."""
-    grown = isinstance(before, list) and isinstance(after, list) and after[: len(before)] == before
-    return after[len(before) :] if grown else after
 
 
 def _add_or_restate(messages: list[Any], update: Any) -> list[Any]:

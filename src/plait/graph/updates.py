@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from plait.context.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES
 from plait.graph.schema import StateSchema
 from plait.runtime.state import additions, as_write
+from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES
 from plait.sessions.snapshot import Snapshot
 
 

@@ -5,9 +5,8 @@ import time
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar, overload
 
-from pydantic_core import PydanticSerializationError, to_jsonable_python
-
 from plait.errors import GraphError, InvalidArgument, StateError
+from plait.jsonable import exact_json
 from plait.runtime.context import Paused, Scope, current_scope
 from plait.schemas import Mismatch, Schema
 from plait.sessions.blobs import digest
@@ -140,8 +139,8 @@ def was_asked(scope: Scope, key: str) -> bool:
 
 def _as_json(payload: Any, what: str) -> dict[str, Any]:
     try:
-        shown = to_jsonable_python(payload, bytes_mode="base64", inf_nan_mode="strings")
-    except (PydanticSerializationError, ValueError) as error:
+        shown = exact_json(payload)
+    except ValueError as error:
         raise StateError(f"An interrupt's {what} must be convertible to JSON: {error}") from None
     if len(json.dumps(shown)) > MAX_PAYLOAD_BYTES:
         raise StateError(f"An interrupt's {what} may be at most {MAX_PAYLOAD_BYTES >> 20} MiB of JSON.")

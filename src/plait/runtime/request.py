@@ -8,6 +8,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from plait.errors import InvalidArgument, ResumeError, SessionNotFound
 from plait.events import INTERRUPT_FUNCTION, USER
+from plait.limits import MAX_MESSAGE_PARTS
 from plait.schemas import Mismatch, Schema
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs
@@ -61,8 +62,13 @@ class Submission:
                 check_id(name, value)
         if self.message is None:
             return self
+        given = as_content(self.message)
+        if len(given.parts) > MAX_MESSAGE_PARTS and not all(part.function_response for part in given.parts):
+            raise InvalidArgument(
+                f"A message may have at most {MAX_MESSAGE_PARTS:,} parts, not {len(given.parts):,}."
+            )
         codec = Codec(Allowlist(), Blobs())
-        message: Content = codec.decode(codec.encode(as_content(self.message), "The message"))
+        message: Content = codec.decode(codec.encode(given, "The message"))
         if not message.parts or message.get_function_calls():
             raise InvalidArgument("A user's message needs text, files or answers, and can't hold tool calls.")
         if 0 < len(message.get_function_responses()) < len(message.parts):

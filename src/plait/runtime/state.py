@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from langgraph.types import Overwrite
 
-from plait.sessions.snapshot import Snapshot, detached
+from plait.sessions.snapshot import Snapshot, detached, uncopied
 
 Write = tuple[str, Any]
 
@@ -104,5 +104,6 @@ def as_write(schema: Merging, key: str, before: Any, after: Any) -> Any:
 
 def additions(before: Any, after: Any) -> Any:
     """What is new at the end of a list. Any other value is new as a whole."""
-    grown = isinstance(before, list) and isinstance(after, list) and after[: len(before)] == before
-    return after[len(before) :] if grown else after
+    items = uncopied(after)
+    grown = isinstance(before, list) and isinstance(items, list) and items[: len(before)] == before
+    return items[len(before) :] if grown else after

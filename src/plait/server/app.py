@@ -10,6 +10,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from plait.errors import InvalidArgument, StorageError, check_count
+from plait.limits import DEFAULT_MAX_BODY_BYTES
 from plait.runners import Runner
 from plait.server import ag_ui, memory, runs, sessions, shape
 from plait.server.access import everybody_is_an_operator, gate
@@ -21,7 +22,6 @@ from plait.workers import Unavailable
 from plait.workers.dispatch import Dispatcher
 from plait.workers.local import DEFAULT_MAX_RUNS, LocalDispatcher
 
-DEFAULT_MAX_BODY_BYTES = 4 * 2**20
 DEFAULT_DRAIN_SECONDS = 20.0
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from plait.events import Event, Interrupt, ModelExecutionMetadata, NodeExecutionMetadata
 from plait.jsonable import jsonable
+from plait.limits import MAX_MESSAGE_PARTS
 from plait.runners import RunResult, answer
 from plait.sessions import Session
 from plait.sessions.session import SessionStatus
@@ -47,7 +48,7 @@ class MessagePart(Body):
 
 class Message(Body):
     role: Literal["user"] = "user"
-    parts: list[MessagePart] = Field(min_length=1)
+    parts: list[MessagePart] = Field(min_length=1, max_length=MAX_MESSAGE_PARTS, fail_fast=True)
 
 
 class RunRequest(Body):

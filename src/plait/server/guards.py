@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from plait.limits import DEFAULT_MAX_BODY_BYTES, MAX_BODY_VALUES
 from plait.server.problems import refusal
 
 ANY_HOST = "*"
@@ -137,11 +138,24 @@ class RequestGuard(_Guard):
         body = bytes(received).removeprefix(b"\xef\xbb\xbf")
         try:
             # Unlike the `json` module, this refuses deep nesting, NaN and halves of surrogate pairs.
-            from_json(body or b"null", allow_inf_nan=False)
+            parsed = from_json(body or b"null", allow_inf_nan=False)
         except ValueError as error:
             why = str(error).replace("recursion limit exceeded", "it is nested too deeply")
             raise HTTPException(422, f"The body is not usable JSON: {why}.") from None
+        most = max(MAX_BODY_VALUES, MAX_BODY_VALUES * limit // DEFAULT_MAX_BODY_BYTES)
+        if _has_more_values(parsed, most):
+            raise HTTPException(413, f"The body has more than this server's limit of {most:,} JSON values.")
         return body
+
+
+def _has_more_values(data: object, most: int) -> bool:
+    values = [data]
+    for value in values:
+        if isinstance(value, dict | list):
+            if len(values) + len(value) > most:
+                return True
+            values += value.values() if isinstance(value, dict) else value
+    return False
 
 
 def _check_address(scope: Scope) -> None:

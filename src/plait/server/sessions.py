@@ -1,14 +1,15 @@
 """Routes for sessions: their lists, events, history, forks and open questions."""
 
+import asyncio
 import json
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, HTTPException, Query, Request
-from pydantic import BaseModel, Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field
 
-from plait.errors import InvalidArgument, suggest
-from plait.graph.schema import StateSchema
 from plait.jsonable import jsonable
+from plait.limits import MAX_PAGE_BYTES
 from plait.server.access import Caller, PathId
 from plait.server.backend import Api, Follow
 from plait.server.bodies import (
@@ -29,17 +30,18 @@ from plait.server.streams import (
     session_frames,
     wants_stream,
 )
+from plait.sessions.head import session_key
 from plait.sessions.session import SessionStatus, Step
-from plait.types import explain
 from plait.workers.dispatch import Receipt
 
 router = APIRouter(tags=["sessions"])
 
+_EVENTS_PER_READ = 10
 _SESSION = "/users/{user}/sessions/{session}"
 
 
 class Events(BaseModel):
-    """Stored events in order. For more, pass the last `seq` as `after`."""
+    """Stored events in order. For more, pass the last `seq` as `after`. A page may be short and not the last."""
 
     items: list[dict[str, Any]]
 
@@ -129,12 +131,32 @@ async def get_events(
     """
     await api.session(user, session)
     if not wants_stream(request):
-        events = await api.sessions.get_events(**api.ids(user, session), after=after, limit=limit)
-        return Events(items=list(map(event_json, events)))
+        return await _events_page(api, api.ids(user, session), after, limit)
     seen = after if last_event_id is None else last_event_id
     await api.check_seen(user, session, seen)
     follower = await follow(user, session)
     return EventStream(run_frames(follower, Receipt(0), seen) if until else session_frames(follower, seen))
+
+
+async def _events_page(api: Api, ids: Any, after: int, limit: int) -> Events:
+    items: list[dict[str, Any]] = []
+    size = 0
+    while len(items) < limit:
+        wanted = min(_EVENTS_PER_READ, limit - len(items))
+        events = await api.sessions.get_events(**ids, after=after + len(items), limit=wanted)
+        for event in events:
+            items.append(event_json(event))
+            if (size := size + await _json_size(items[-1])) > MAX_PAGE_BYTES:
+                return Events(items=items)
+        if len(events) < wanted:
+            break
+    return Events(items=items)
+
+
+async def _json_size(item: Any) -> int:
+    # Other requests get a turn between the items of a page.
+    await asyncio.sleep(0)
+    return len(json.dumps(item))
 
 
 @router.get(f"{_SESSION}/history")
@@ -146,9 +168,19 @@ async def get_history(
     cursor: Annotated[int | None, Query(ge=1, le=MAX_NUMBER)] = None,
 ) -> Page[Step]:
     """The state after each step, newest first."""
-    steps = await api.sessions.get_history(**api.ids(user, session), before=cursor, limit=limit + 1)
-    next_cursor = str(steps[limit - 1].number) if len(steps) > limit else None
-    return Page(items=[Step(**jsonable(step)) for step in steps[:limit]], next_cursor=next_cursor)
+
+    async def fill(steps: AsyncIterator[Step]) -> Page[Step]:
+        items: list[Step] = []
+        size = 0
+        async for step in steps:
+            # With two steps at least, a page shows what one of them changed.
+            if len(items) == limit or (size > MAX_PAGE_BYTES and len(items) > 1):
+                return Page(items=items, next_cursor=str(items[-1].number))
+            items.append(Step(**(plain := jsonable(step))))
+            size += await _json_size(plain)
+        return Page(items=items, next_cursor=None)
+
+    return await api.sessions._read_history(session_key(**api.ids(user, session)), cursor, fill)
 
 
 @router.post(f"{_SESSION}/fork", status_code=201)
@@ -157,23 +189,8 @@ async def fork(user: PathId, session: PathId, body: ForkRequest, api: Api, calle
     if caller.user_id is not None:
         raise HTTPException(403, "Only an operator may fork: a fork can change the state and repeat effects.")
     schema = api.plan.schema
-    state = {key: _typed(schema, key, value) for key, value in body.state.items()}
+    state = {key: schema.from_json(key, value) for key, value in body.state.items()}
     copy = await api.sessions.fork_session(
         **api.ids(user, session), step=body.step, state=state, new_session_id=body.session_id
     )
     return SessionDetail.of(copy)
-
-
-def _typed(schema: StateSchema, key: str, value: Any) -> Any:
-    """A JSON value as the type that the graph's state declares for it, such as a model or a date."""
-    if key not in schema.hints:
-        if schema.open:
-            return value
-        raise InvalidArgument(f"The graph's state has no key {key!r}. {suggest(key, schema.hints)}")
-    try:
-        return TypeAdapter(schema.hints[key]).validate_json(json.dumps(value))
-    except ValidationError as error:
-        raise InvalidArgument(f"State key {key!r} doesn't fit its type: {explain(error):.1000}") from None
-    except PydanticUserError:
-        # Pydantic doesn't know the type, so there is nothing to convert the value to.
-        return value

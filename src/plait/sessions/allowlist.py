@@ -1,8 +1,11 @@
-"""The classes that stored data may become: those that a state schema names. Nothing is ever imported."""
+"""The classes that stored data may become: those that a state schema names, and their subclasses.
+
+No module is imported because stored data names it.
+"""
 
 import dataclasses
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import Any
 from weakref import WeakValueDictionary
@@ -31,7 +34,8 @@ def is_named_tuple(kind: type) -> bool:
 class Allowlist:
     """The enums, dataclasses, named tuples and pydantic models that `annotations` name, at any depth.
 
-    Without annotations, those that any graph of this process names.
+    Their subclasses are allowed too, and join the list when they are first met.
+    Without annotations, the list has those that any graph of this process names.
     """
 
     def __init__(self, annotations: Iterable[Any] | None = None) -> None:
@@ -51,18 +55,40 @@ class Allowlist:
         )
 
     def __contains__(self, kind: type) -> bool:
-        return name_of(kind) in self._classes
+        return name_of(kind) in self._classes or self._add(self._subclass(name_of(kind))) is not None
 
     def find(self, name: str) -> type | None:
-        """The class stored as `name`; failing that, the only one of that name in another module.
+        """Return the class that was stored as `name`; failing that, the only one of that name in another module.
 
         A file is `__main__` when it is run and has its own name when it is imported.
         """
-        if kind := self._classes.get(name):
+        if kind := self._classes.get(name) or self._add(self._subclass(name)):
             return kind
         qualname = name.partition(":")[2]
         moved = [kind for kind in self._classes.values() if kind.__qualname__ == qualname]
-        return moved[0] if len(moved) == 1 else None
+        moved = moved or [kind for kind in set(self._subclasses()) if kind.__qualname__ == qualname]
+        return self._add(moved[0]) if len(moved) == 1 else None
+
+    def _subclass(self, name: str) -> type | None:
+        # The latest, if a class was defined again, as in a notebook.
+        return {name_of(kind): kind for kind in self._subclasses()}.get(name)
+
+    def _subclasses(self) -> Iterator[type]:
+        # To name `BaseModel` or `Enum` itself is not to name every model or enum in the process.
+        stack = [kind for kind in self._classes.values() if kind.__module__ not in ("enum", "pydantic.main")]
+        while stack:
+            children: list[type] = type.__subclasses__(stack.pop())
+            for kind in children:
+                # A dataclass's undecorated subclass may have attributes that are no fields, and would be lost.
+                if not dataclasses.is_dataclass(kind) or "__dataclass_fields__" in vars(kind):
+                    stack.append(kind)
+                    yield kind
+
+    def _add(self, kind: type | None) -> type | None:
+        if kind and name_of(kind) not in self._classes:
+            found = {name_of(each): each for each in _classes_in([kind])}
+            self._classes.update({name: each for name, each in found.items() if name not in self._classes})
+        return kind
 
 
 def _classes_in(annotations: Iterable[Any]) -> list[type]:
@@ -77,6 +103,9 @@ def _classes_in(annotations: Iterable[Any]) -> list[type]:
         if origin := typing.get_origin(item):
             arguments = typing.get_args(item)
             stack += [origin, *(arguments[:1] if origin is typing.Annotated else arguments)]
+            if any(getattr(each, "__module__", "") == "langgraph.graph.message" for each in arguments):
+                # The reducer `add_messages` makes messages, whatever the key's type is.
+                stack += _langchain_messages()
         elif isinstance(item, Enum):
             stack.append(type(item))
         elif not isinstance(item, type):
@@ -89,10 +118,19 @@ def _classes_in(annotations: Iterable[Any]) -> list[type]:
         elif issubclass(item, BaseModel):
             found.append(item)
             stack += [field.annotation for field in item.model_fields.values()]
+            if item.__module__.startswith("langchain_core.messages."):
+                stack += _langchain_messages()
         elif issubclass(item, Enum) or dataclasses.is_dataclass(item) or is_named_tuple(item):
             found.append(item)
             stack += _hints(item)
     return found
+
+
+def _langchain_messages() -> list[Any]:
+    """Return LangChain's message classes. It imports each on first use, so a new process may lack one."""
+    from langchain_core.messages import AnyMessage, RemoveMessage
+
+    return [AnyMessage, RemoveMessage]
 
 
 def _hints(kind: type) -> list[Any]:

@@ -1,11 +1,13 @@
 """Content-addressed pieces of a session, so that a text or a run of list items is stored once.
 
-A tree is what msgpack can hold. Every list in a tree starts with a `Tag`; the numbers are stored.
+A tree is an encoded value: what msgpack can hold. Every list in a tree starts with a `Tag`, whose numbers
+are stored. A blob is a tree that is stored under its hash, and a chunk is a blob with a part of a list.
 """
 
 import base64
+import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import ormsgpack
@@ -21,6 +23,8 @@ FAN_OUT = 8
 _INLINE_BYTES = 96
 # What holding a blob costs beyond its bytes.
 _OVERHEAD_BYTES = 400
+# Msgpack extension types: a text with a lone surrogate, and the pairs of a dict that has such a key.
+_RAW_TEXT, _RAW_DICT = 0, 1
 
 
 class Tag:
@@ -60,18 +64,46 @@ def digest(data: bytes | str) -> str:
 
 
 def pack(tree: Tree) -> bytes:
-    return ormsgpack.packb(tree)
+    """Return a tree or a dataclass as bytes. Its texts may hold lone surrogates, as file names can."""
+    try:
+        return ormsgpack.packb(tree)
+    except ormsgpack.MsgpackEncodeError:
+        return ormsgpack.packb(_escape_surrogates(tree))
+
+
+def _escape_surrogates(tree: Tree) -> Tree:
+    if isinstance(tree, str) and has_surrogates(tree):
+        return ormsgpack.Ext(_RAW_TEXT, tree.encode(errors="surrogatepass"))
+    if dataclasses.is_dataclass(tree):
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if isinstance(tree, dict):
+        if any(isinstance(key, str) and has_surrogates(key) for key in tree):
+            return ormsgpack.Ext(_RAW_DICT, pack(list(tree.items())))
+        return {key: _escape_surrogates(item) for key, item in tree.items()}
+    return list(map(_escape_surrogates, tree)) if isinstance(tree, list | tuple) else tree
+
+
+def has_surrogates(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
+def _read_extension(kind: int, data: bytes) -> Tree:
+    return data.decode(errors="surrogatepass") if kind == _RAW_TEXT else dict(unpack(data))
 
 
 def unpack(data: bytes) -> Tree:
     try:
-        return ormsgpack.unpackb(data)
+        return ormsgpack.unpackb(data, ext_hook=_read_extension)
     except ormsgpack.MsgpackDecodeError as error:
         raise StorageError(f"The database is damaged: a stored record can't be read ({error}).") from error
 
 
 def references(trees: Iterable[Tree]) -> Iterator[str]:
-    """The blobs that these trees name directly."""
+    """Yield the names of the blobs that these trees refer to directly."""
     stack = list(trees)
     while stack:
         tree = stack.pop()
@@ -84,10 +116,15 @@ def references(trees: Iterable[Tree]) -> Iterator[str]:
                 stack += tree[1:]
 
 
+def top_parts(levels: list[list[Tree]]) -> list[Tree]:
+    """Return what no chunk of `Blobs.chunk_levels` holds, largest chunks first: the whole list, in order."""
+    return [part for level in reversed(levels) for part in level[len(level) // FAN_OUT * FAN_OUT :]]
+
+
 class Blobs:
     """The blobs of one session that this process knows to be stored, or is about to store.
 
-    Whatever a known blob names is known too.
+    Every blob that a known blob refers to is known too.
     """
 
     def __init__(self) -> None:
@@ -104,12 +141,24 @@ class Blobs:
             self.size += len(data) + _OVERHEAD_BYTES
         return name
 
-    def chunk(self, parts: list[Tree]) -> Tree:
-        """A reference that stands for these parts of a list."""
-        return [Tag.CHUNK, self.add([Tag.LIST, *parts])]
+    def chunk_levels(
+        self, items: list[Tree], earlier: Sequence[list[Tree]] = (), kept: int = 0
+    ) -> list[list[Tree]]:
+        """Return `items`, then references to their full chunks, then to the full chunks of those, and so on.
+
+        The first `kept` items are the same as in the `earlier` levels, whose chunks are reused.
+        """
+        levels = [items]
+        while len(below := levels[-1]) >= FAN_OUT:
+            kept //= FAN_OUT
+            level = earlier[len(levels)][:kept] if kept else []
+            for start in range(kept * FAN_OUT, len(below) - FAN_OUT + 1, FAN_OUT):
+                level.append([Tag.CHUNK, self.add([Tag.LIST, *below[start : start + FAN_OUT]])])
+            levels.append(level)
+        return levels
 
     def shorten(self, tree: Tree) -> Tree:
-        """The tree itself if it is small, else a reference to it."""
+        """Return the tree itself if it is small, else a reference to it."""
         if type(tree) not in (list, dict):
             return tree
         data = pack(tree)

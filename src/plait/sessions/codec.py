@@ -1,4 +1,4 @@
-"""Values to trees and back. What is accepted comes back equal; anything else is refused at write."""
+"""Encodes values as trees, and decodes them. A value either comes back equal, or is refused when it is written."""
 
 import dataclasses
 import math
@@ -13,52 +13,55 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from langgraph.types import Interrupt, Overwrite, Send, TimeoutPolicy
-from pydantic import BaseModel
 
 from plait import events, types
 from plait.errors import StateError, StorageError
-from plait.sessions.allowlist import Allowlist, is_genai, is_named_tuple, name_of
-from plait.sessions.blobs import FAN_OUT, Blobs, Tag, Tree
-from plait.sessions.snapshot import Snapshot
+from plait.jsonable import from_numpy
+from plait.limits import MAX_VALUE_BYTES, MAX_VALUE_DEPTH
+from plait.sessions import objects
+from plait.sessions.allowlist import Allowlist, is_genai, name_of
+from plait.sessions.blobs import Blobs, Tag, Tree, has_surrogates, top_parts
+from plait.sessions.snapshot import CopyOnReadList, Snapshot
 
-MAX_BYTES = 16 * 2**20
-MAX_DEPTH = 64
-# Plait wraps a user's values in a few levels of its own.
-_OWN_DEPTH = MAX_DEPTH + 8
+# Plait wraps a user's values in up to this many levels for an update, and as many again for storage.
+_WRAPPING_DEPTH = 8
+# What each value counts towards `MAX_VALUE_BYTES`, besides the length of a text.
 _ITEM_BYTES = 16
 _LONG_TEXT = 96
 _LONG_LIST = 32
-_PRIVATE = "__pydantic_private__"
-_UNSET = "__pydantic_unset__"
 
-_OWN: dict[str, Any] = {
+_PLAIT_CLASSES: dict[str, Any] = {
     name: kind
     for module in (types, events)
     for name in module.__all__
     if issubclass(kind := getattr(module, name), types.Data | Enum)
 }
-_REQUIRED = object()
 # A field that has its default is left out.
-_DEFAULTS: dict[type, dict[str, Any]] = {
-    kind: {name: field.default for name, field in kind.model_fields.items()}
-    for kind in _OWN.values()
-    if issubclass(kind, types.Data)
+_DEFAULTS = {
+    kind: events.field_defaults(kind) for kind in _PLAIT_CLASSES.values() if issubclass(kind, types.Data)
 }
+_NO_DEFAULT = object()
 _PHASES = {phase: [Tag.ENUM, "ExecutionPhase", phase.value] for phase in events.ExecutionPhase}
-_COLLECTIONS: dict[type, int] = {list: Tag.LIST, tuple: Tag.TUPLE, set: Tag.SET, frozenset: Tag.FROZENSET}
+_COLLECTIONS: dict[type, int] = {
+    list: Tag.LIST,
+    CopyOnReadList: Tag.LIST,
+    tuple: Tag.TUPLE,
+    set: Tag.SET,
+    frozenset: Tag.FROZENSET,
+}
 
 
-class _Refused(Exception):
-    pass
+class _Unstorable(Exception):
+    """Says why a value can't be stored. `Codec.encode` adds which value."""
 
 
-class _Fields(dict[str, Any]):
-    """An object whose class is not allowed. It may have been a set's member or a dict's key."""
+class UnknownObject(dict[str, Any]):
+    """The fields of an object that can't be built. It may have been a set's member or a dict's key."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
 
-_PLAIN_MAPPINGS = frozenset({dict, Snapshot, _Fields})
+_PLAIN_MAPPINGS = frozenset({dict, Snapshot, UnknownObject})
 _FACTORIES = (list, dict, set, int, float, str, bool, tuple)
 _MAPPINGS: dict[str, Callable[[Any], Any]] = {
     "OrderedDict": OrderedDict,
@@ -68,57 +71,65 @@ _MAPPINGS: dict[str, Callable[[Any], Any]] = {
 
 
 class Codec:
-    """Encodes and decodes with one allowlist and one session's blobs."""
+    """Encodes and decodes with one allowlist and one session's blobs.
 
-    def __init__(self, allowed: Allowlist, blobs: Blobs) -> None:
+    An object that no longer fits its class raises `ClassChanged`. A `lenient` codec, which is for showing
+    what is stored, gives its fields as a dict instead.
+    """
+
+    def __init__(self, allowed: Allowlist, blobs: Blobs, *, lenient: bool = False) -> None:
         self.allowed = allowed
         self.blobs = blobs
-        self._room = 0.0
+        self._lenient = lenient
+        self._limit = self._room = 0.0
 
-    def encode(self, value: Any, what: str, *, bounded: bool = True) -> Tree:
-        """The tree of `value`. `what` names it in the error if it can't be stored."""
-        self._room = MAX_BYTES if bounded else math.inf
+    def encode(self, value: Any, what: str, *, bounded: bool = True, combined: bool = False) -> Tree:
+        """Return the tree of `value`, or raise a `StateError` that calls it `what`.
+
+        A `combined` value is one that Plait put together from others, such as the messages of a tool loop.
+        The limits then apply to each of those, so that values that were accepted one by one are accepted
+        together. A value that is not `bounded` has been accepted before, and may have any size.
+        """
+        self._limit = self._room = MAX_VALUE_BYTES if bounded else math.inf
+        wrappings = combined if bounded else 2
         try:
-            return self._encode(value, MAX_DEPTH if bounded else _OWN_DEPTH)
-        except _Refused as refusal:
+            return self._encode(value, MAX_VALUE_DEPTH + wrappings * _WRAPPING_DEPTH)
+        except _Unstorable as refusal:
             raise StateError(f"{what} can't be stored: {refusal}") from None
 
-    def encode_event(self, event: events.Event) -> Tree:
-        """The tree of one of Plait's own events. Those of `events.node_event`, two a step, take a short cut."""
-        if type(event.execution) is not events.NodeExecutionMetadata or event.private_to:
-            return self.encode(event, "The event", bounded=False)
-        facts = {name: item for name, item in event.execution.__dict__.items() if item is not None}
-        facts["phase"] = _PHASES[facts["phase"]]
-        fields = {
-            "id": event.id,
-            "invocation_id": event.invocation_id,
-            "author": event.author,
-            "timestamp": event.timestamp,
-            "seq": event.seq,
-            "execution": [Tag.DATA, "NodeExecutionMetadata", facts],
-        }
-        # Ids and names are known to be plain text. These may hold anything.
-        for name in facts.keys() & {"error", "node_description"}:
-            facts[name] = self.encode(facts[name], "The event", bounded=False)
-        if event.branch:
-            fields["branch"] = self.encode(event.branch, "The event")
-        if delta := event.actions.state_delta:
-            fields["actions"] = [
-                Tag.DATA,
-                "EventActions",
-                {"state_delta": self.encode(delta, "The event", bounded=False)},
-            ]
-        return [Tag.DATA, "Event", fields]
+    def encode_event(self, data: types.Data) -> Tree:
+        """Return the tree of one of Plait's own events, or of a part of one.
+
+        It is what `encode` gives, but for empty actions. Each step has two events, so plain fields skip a call.
+        """
+        defaults, fields = _DEFAULTS[type(data)], {}
+        for name, item in data.__dict__.items():
+            if item is defaults.get(name, _NO_DEFAULT):
+                continue
+            kind = type(item)
+            if kind is float or (kind is str and len(item) <= _LONG_TEXT):
+                fields[name] = item
+            elif kind is events.EventActions and not any(item.__dict__.values()):
+                continue
+            elif kind in _DEFAULTS:
+                fields[name] = self.encode_event(item)
+            else:
+                fields[name] = self.encode(item, "The event", bounded=False)
+        return [Tag.DATA, type(data).__name__, fields]
 
     def _encode(self, value: Any, depth: int) -> Tree:
+        """`depth` is how many more levels may follow. Above `MAX_VALUE_DEPTH` lie those of Plait's wrapping."""
         kind = type(value)
-        self._room -= _ITEM_BYTES + len(value) if kind is str or kind is bytes else _ITEM_BYTES
+        if depth > MAX_VALUE_DEPTH:
+            self._room = self._limit
+        else:
+            self._room -= _ITEM_BYTES + len(value) if kind is str or kind is bytes else _ITEM_BYTES
         if self._room < 0:
-            raise _Refused(
-                f"it is larger than {MAX_BYTES >> 20} MiB. Store it elsewhere, and keep its address."
+            raise _Unstorable(
+                f"it is larger than {MAX_VALUE_BYTES >> 20} MiB. Store it elsewhere, and keep its address."
             )
         if kind is str:
-            tree = value if value.isascii() else _text(value)
+            tree = value if value.isascii() else _encode_text(value)
             return tree if len(value) <= _LONG_TEXT else [Tag.BLOB, self.blobs.add(tree)]
         if value is None or kind is bool or kind is float:
             return value
@@ -127,14 +138,14 @@ class Codec:
         if kind is bytes:
             return value if len(value) <= _LONG_TEXT else [Tag.BLOB, self.blobs.add(value)]
         if not depth:
-            raise _Refused(f"it is nested more than {MAX_DEPTH} levels deep, or contains itself.")
+            raise _Unstorable(f"it is nested more than {MAX_VALUE_DEPTH} levels deep, or contains itself.")
         depth -= 1
         encode = self._encode
         if (defaults := _DEFAULTS.get(kind)) is not None:
             fields = {
                 name: encode(item, depth)
                 for name, item in value.__dict__.items()
-                if item is not defaults.get(name, _REQUIRED)
+                if item is not defaults.get(name, _NO_DEFAULT)
             }
             return [Tag.DATA, kind.__name__, fields]
         if kind is events.ExecutionPhase:
@@ -145,16 +156,8 @@ class Codec:
             return [Tag.PAIRS, *([Tag.TUPLE, encode(k, depth), encode(v, depth)] for k, v in value.items())]
         if (tag := _COLLECTIONS.get(kind)) is not None:
             items = [encode(item, depth) for item in value]
-            return [tag, *(self._chunks(items) if len(items) >= _LONG_LIST else items)]
+            return [tag, *(top_parts(self.blobs.chunk_levels(items)) if len(items) >= _LONG_LIST else items)]
         return self._encode_object(value, depth)
-
-    def _chunks(self, items: list[Tree]) -> list[Tree]:
-        """A long list's parts. It may be stored again with more in it, as a `Send` of the whole state is."""
-        if len(items) < FAN_OUT:
-            return items
-        full = len(items) // FAN_OUT * FAN_OUT
-        chunks = [self.blobs.chunk(items[start : start + FAN_OUT]) for start in range(0, full, FAN_OUT)]
-        return [*self._chunks(chunks), *items[full:]]
 
     def _encode_object(self, value: Any, depth: int) -> Tree:
         kind = type(value)
@@ -174,14 +177,18 @@ class Codec:
         if kind is Interrupt:
             return [Tag.INTERRUPT, self._encode(value.value, depth), value.id]
         if isinstance(value, BaseException):
-            raise _Refused("it is an exception. Store its text.")
-        if is_genai(kind) and kind.__name__ in _OWN:
-            return self._encode(_OWN[kind.__name__].model_validate(value), depth)
-        fields = _fields(value)
+            raise _Unstorable("it is an exception. Store its text.")
+        if is_genai(kind) and kind.__name__ in _PLAIT_CLASSES:
+            return self._encode(_PLAIT_CLASSES[kind.__name__].model_validate(value), depth)
+        fields = {} if isinstance(value, Enum) else objects.fields_of(value)
         if fields is None:
-            raise _Refused(f"{kind.__name__} is not plain data, an enum, a dataclass or a pydantic model.")
+            if hasattr(value, "tolist") and getattr(value, "ndim", None) != 0:
+                raise _Unstorable(f"{kind.__name__} would come back as a list. Store its .tolist().")
+            if (plain := from_numpy(value)) is not value:
+                return self._encode(plain, depth)
+            raise _Unstorable(f"{kind.__name__} is not plain data, an enum, a dataclass or a pydantic model.")
         if kind not in self.allowed:
-            raise _Refused(
+            raise _Unstorable(
                 f"the state schema doesn't name the class {kind.__name__}. "
                 "Annotate a field of the state with it, or store plain data."
             )
@@ -190,7 +197,7 @@ class Codec:
         return [Tag.RECORD, name_of(kind), self._encode(fields, depth + 1)]
 
     def decode(self, tree: Tree) -> Any:
-        """The value of a tree whose blobs are loaded. A class that is not allowed comes as plain data."""
+        """Return the value of a tree whose blobs are loaded. A class that is not allowed comes as plain data."""
         kind = type(tree)
         if kind is dict:
             return {key: self.decode(item) for key, item in tree.items()}
@@ -203,97 +210,67 @@ class Codec:
                 f"The database is damaged: a stored value can't be read ({error!r})."
             ) from error
 
-    def _items(self, tree: Tree) -> Iterator[Any]:
+    def _decode_items(self, tree: Tree) -> Iterator[Any]:
         for item in tree[1:]:
             if type(item) is list and item[0] == Tag.CHUNK:
-                yield from self._items(self.blobs.trees[item[1]])
+                yield from self._decode_items(self.blobs.trees[item[1]])
             else:
                 yield self.decode(item)
 
-    def _enum(self, tree: Tree) -> Any:
-        kind, value = _OWN.get(tree[1]) or self.allowed.find(tree[1]), self.decode(tree[2])
+    def _decode_data(self, tree: Tree) -> Any:
+        kind = _PLAIT_CLASSES[tree[1]]
+        # An old event's update is only shown, so a class that has changed since must not fail a run.
+        codec = Codec(self.allowed, self.blobs, lenient=True) if kind is events.EventActions else self
+        return kind.model_construct(**codec.decode(tree[2]))
+
+    def _decode_enum(self, tree: Tree) -> Any:
+        kind, value = _PLAIT_CLASSES.get(tree[1]) or self.allowed.find(tree[1]), self.decode(tree[2])
         if kind is None or not issubclass(kind, Enum):
             return value
         try:
             return kind(value)
         except ValueError:
-            raise StateError(f"The session holds {value!r}, which is no longer a {kind.__name__}.") from None
+            if self._lenient:
+                return value
+            raise objects.ClassChanged(kind, f"is {value!r}, which is no longer a {kind.__name__}") from None
 
-    def _record(self, tree: Tree) -> Any:
+    def _decode_record(self, tree: Tree) -> Any:
+        # Finding a subclass allows the classes of its fields, so that comes first.
         kind, fields = self.allowed.find(tree[1]), self.decode(tree[2])
-        if kind:
-            return _build(kind, fields)
-        fields.pop(_UNSET, None)
-        return _Fields(fields)
+        try:
+            if kind:
+                return objects.build(kind, fields)
+        except objects.ClassChanged:
+            if not self._lenient:
+                raise
+        return UnknownObject(objects.plain_fields(fields))
 
 
-def _text(value: str) -> Tree:
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        return [Tag.RAW_STR, value.encode(errors="surrogatepass")]
-    return value
+def _encode_text(value: str) -> Tree:
+    return [Tag.RAW_STR, value.encode(errors="surrogatepass")] if has_surrogates(value) else value
 
 
-def _clock(tag: int, value: datetime | time) -> Tree:
+def _encode_time(tag: int, value: datetime | time) -> Tree:
     zone: str | float | None = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
     if zone is None and (offset := value.utcoffset()) is not None:
         zone = offset.total_seconds()
     return [tag, value.replace(tzinfo=None).isoformat(), value.fold, zone]
 
 
-def _read_clock(kind: type[datetime] | type[time], tree: Tree) -> datetime | time:
+def _decode_time(kind: type[datetime] | type[time], tree: Tree) -> datetime | time:
     _, text, fold, zone = tree
     if zone is not None:
         zone = ZoneInfo(zone) if isinstance(zone, str) else timezone(timedelta(seconds=zone))
     return kind.fromisoformat(text).replace(fold=fold, tzinfo=zone)
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
-    """What an object is made of, or `None` if it is not of a kind that can be stored."""
-    if isinstance(value, Enum):
-        return {}
-    if isinstance(value, BaseModel):
-        unset = [name for name in type(value).model_fields if name not in value.model_fields_set]
-        hidden = {_PRIVATE: value.__pydantic_private__, _UNSET: unset}
-        return dict(value) | {name: item for name, item in hidden.items() if item}
-    if is_named_tuple(type(value)):
-        return dict(value._asdict())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
-
-
-def _build(kind: Any, fields: dict[str, Any]) -> Any:
-    """An object with these fields. Validators ran when it was first made, and might change it again."""
-    if issubclass(kind, BaseModel):
-        private, unset = fields.pop(_PRIVATE, None), fields.pop(_UNSET, ())
-        model = kind.model_construct(set(fields.keys() - unset), **fields)
-        # `model_construct` prefers aliases, and one field's alias may be another's name.
-        model.__dict__.update({name: fields[name] for name in kind.model_fields if name in fields})
-        if private:
-            object.__setattr__(model, _PRIVATE, private)
-        return model
-    if is_named_tuple(kind):
-        return kind(**{name: fields[name] for name in kind._fields if name in fields})
-    record = object.__new__(kind)
-    for field in dataclasses.fields(kind):
-        if field.name in fields:
-            object.__setattr__(record, field.name, fields[field.name])
-        elif field.default_factory is not dataclasses.MISSING:
-            object.__setattr__(record, field.name, field.default_factory())
-        elif field.default is not dataclasses.MISSING:
-            object.__setattr__(record, field.name, field.default)
-    return record
-
-
-def _send(node: str, arg: Any, limits: dict[str, Any] | None) -> Send:
+def _decode_send(node: str, arg: Any, limits: dict[str, Any] | None) -> Send:
     return Send(node, arg, timeout=TimeoutPolicy(**limits) if limits else None)
 
 
 _SCALARS: dict[type, Callable[[Any], Tree]] = {
-    datetime: lambda value: _clock(Tag.DATETIME, value),
-    time: lambda value: _clock(Tag.TIME, value),
+    datetime: lambda value: _encode_time(Tag.DATETIME, value),
+    time: lambda value: _encode_time(Tag.TIME, value),
     date: lambda value: [Tag.DATE, value.isoformat()],
     timedelta: lambda value: [Tag.TIMEDELTA, value.days, value.seconds, value.microseconds],
     Decimal: lambda value: [Tag.DECIMAL, str(value)],
@@ -301,25 +278,25 @@ _SCALARS: dict[type, Callable[[Any], Tree]] = {
 }
 
 _DECODERS: dict[int, Callable[[Codec, Tree], Any]] = {
-    Tag.LIST: lambda codec, tree: list(codec._items(tree)),
+    Tag.LIST: lambda codec, tree: list(codec._decode_items(tree)),
     Tag.BLOB: lambda codec, tree: codec.decode(codec.blobs.trees[tree[1]]),
-    Tag.DATA: lambda codec, tree: _OWN[tree[1]].model_construct(**codec.decode(tree[2])),
-    Tag.TUPLE: lambda codec, tree: tuple(codec._items(tree)),
-    Tag.SET: lambda codec, tree: set(codec._items(tree)),
-    Tag.FROZENSET: lambda codec, tree: frozenset(codec._items(tree)),
-    Tag.PAIRS: lambda codec, tree: dict(codec._items(tree)),
+    Tag.DATA: Codec._decode_data,
+    Tag.TUPLE: lambda codec, tree: tuple(codec._decode_items(tree)),
+    Tag.SET: lambda codec, tree: set(codec._decode_items(tree)),
+    Tag.FROZENSET: lambda codec, tree: frozenset(codec._decode_items(tree)),
+    Tag.PAIRS: lambda codec, tree: dict(codec._decode_items(tree)),
     Tag.BIG_INT: lambda codec, tree: int(codec.decode(tree[1]), 16),
     Tag.RAW_STR: lambda _, tree: tree[1].decode(errors="surrogatepass"),
-    Tag.DATETIME: lambda _, tree: _read_clock(datetime, tree),
+    Tag.DATETIME: lambda _, tree: _decode_time(datetime, tree),
     Tag.DATE: lambda _, tree: date.fromisoformat(tree[1]),
-    Tag.TIME: lambda _, tree: _read_clock(time, tree),
+    Tag.TIME: lambda _, tree: _decode_time(time, tree),
     Tag.TIMEDELTA: lambda _, tree: timedelta(*tree[1:]),
     Tag.DECIMAL: lambda _, tree: Decimal(tree[1]),
     Tag.UUID: lambda _, tree: UUID(bytes=tree[1]),
     Tag.MAPPING: lambda codec, tree: _MAPPINGS[tree[1]](codec.decode(tree[2])),
-    Tag.ENUM: Codec._enum,
-    Tag.RECORD: Codec._record,
-    Tag.SEND: lambda codec, tree: _send(*codec._items(tree)),
-    Tag.OVERWRITE: lambda codec, tree: Overwrite(*codec._items(tree)),
-    Tag.INTERRUPT: lambda codec, tree: Interrupt(*codec._items(tree)),
+    Tag.ENUM: Codec._decode_enum,
+    Tag.RECORD: Codec._decode_record,
+    Tag.SEND: lambda codec, tree: _decode_send(*codec._decode_items(tree)),
+    Tag.OVERWRITE: lambda codec, tree: Overwrite(*codec._decode_items(tree)),
+    Tag.INTERRUPT: lambda codec, tree: Interrupt(*codec._decode_items(tree)),
 }

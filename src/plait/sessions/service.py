@@ -1,13 +1,13 @@
 """Session services: the same behaviour on every backend."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from plait.errors import InvalidArgument, SessionBusy, SessionNotFound
+from plait.errors import InvalidArgument, SessionBusy, SessionNotFound, StorageError
 from plait.events import Event, new_id
 from plait.sessions import history
 from plait.sessions.allowlist import Allowlist
@@ -15,11 +15,12 @@ from plait.sessions.blobs import Blobs, Tree, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import INBOX, Head, check_id, session_key
 from plait.sessions.leases import Leases, not_found
-from plait.sessions.records import stored_records
 from plait.sessions.session import Session, SessionPage, SessionStatus, Step, summary
 from plait.sessions.writer import SessionWriter
 from plait.storage.base import Query, SessionKey, SessionRow, Storage
 from plait.storage.in_memory import InMemoryStorage
+
+T = TypeVar("T")
 
 MAX_PAGE = 1000
 
@@ -61,8 +62,13 @@ class SessionService:
         self, *, app_name: str, user_id: str, session_id: str, state: bool = True, events: bool = True
     ) -> Session | None:
         """A session as of its last commit. Without `state` and `events`, its cost is the same at any length."""
-        row = await self._storage.read(session_key(app_name, user_id, session_id))
-        return await self._session(row, state=state, events=events) if row else None
+        key = session_key(app_name, user_id, session_id)
+        try:
+            if not (state or events):
+                return await self._session(await self._row(key), state=False, events=False)
+            return await self._read_whole(key, lambda row: self._session(row, state=state, events=events))
+        except SessionNotFound:
+            return None
 
     async def get_events(
         self, *, app_name: str, user_id: str, session_id: str, after: int = 0, limit: int | None = None
@@ -72,7 +78,13 @@ class SessionService:
             raise InvalidArgument("after must be at least 0, and limit at least 1.")
         key = session_key(app_name, user_id, session_id)
         trees = [unpack(data) for data in await self._storage.events(key, after, limit)]
-        return list(map((await self._codec(key, trees)).decode, trees))
+        try:
+            return list(map((await self._codec(key, trees)).decode, trees))
+        except StorageError:
+            # The session may have been deleted since its events were read.
+            if await self._storage.read(key):
+                raise
+            return []
 
     async def list_sessions(
         self,
@@ -116,17 +128,16 @@ class SessionService:
         if not 1 <= limit <= MAX_PAGE:
             raise InvalidArgument(f"limit must be from 1 to {MAX_PAGE}, not {limit}.")
         key = session_key(app_name, user_id, session_id)
-        latest = Head.load((await self._row(key)).head).checkpoints
-        records = []
-        async with aclosing(
-            stored_records(self._storage, key, latest if before is None else min(latest, before - 1))
-        ) as stored:
-            async for record in stored:
-                records.append(record)
-                if len(records) == limit:
+
+        async def collect(steps: AsyncIterator[Step]) -> list[Step]:
+            found = []
+            async for step in steps:
+                found.append(step)
+                if len(found) == limit:
                     break
-        codec = await self._codec(key, [record["values"] for record in records])
-        return [history.as_step(record, codec) for record in records]
+            return found
+
+        return await self._read_history(key, before, collect)
 
     async def fork_session(
         self,
@@ -146,11 +157,11 @@ class SessionService:
         source = session_key(app_name, user_id, session_id)
         target = session_key(app_name, user_id, new_id() if new_session_id is None else new_session_id)
         _check_state(state)
-        await self._row(source)
-        record = await history.read_step(self._storage, source, step)
+        # The new session is made only once all of its content is at hand.
+        copy = await self._read_whole(source, lambda _: history.copy_step(self._storage, source, step))
         async with self._leases.hold(target, create=True) as writer:
             _require_new(writer)
-            await history.fork(source, record, state or {}, writer)
+            history.fork(copy, state or {}, writer)
             writer.set_status("forked")
             await writer.release()
         return await self._session(await self._row(target), events=False)
@@ -227,10 +238,38 @@ class SessionService:
             return row
         raise not_found(key)
 
+    async def _read_whole(self, key: SessionKey, read: Callable[[SessionRow], Awaitable[T]]) -> T:
+        """Call `read` without the lease, and again if the session was pruned or deleted between its queries."""
+        row = await self._row(key)
+        while True:
+            failure = None
+            try:
+                result = await read(row)
+            except StorageError as error:
+                failure = error
+            before, row = row, await self._row(key)
+            if not before.head or Head.load(before.head).epoch == Head.load(row.head).epoch:
+                if failure:
+                    raise failure
+                return result
+
+    async def _read_history(
+        self, key: SessionKey, before: int | None, take: Callable[[AsyncIterator[Step]], Awaitable[T]]
+    ) -> T:
+        """Return what `take` makes of the steps below `before`, newest first. It loads only those that it takes."""
+
+        async def read(row: SessionRow) -> T:
+            latest = Head.load(row.head).checkpoints
+            start = latest if before is None else min(latest, before - 1)
+            async with aclosing(history.steps(self._storage, key, start)) as steps:
+                return await take(steps)
+
+        return await self._read_whole(key, read)
+
     async def _codec(self, key: SessionKey, trees: list[Tree]) -> Codec:
         blobs = Blobs()
         await blobs.fetch(self._storage, key, trees)
-        return Codec(Allowlist(), blobs)
+        return Codec(Allowlist(), blobs, lenient=True)
 
     async def _session(self, row: SessionRow, *, state: bool = True, events: bool = True) -> Session:
         head = Head.load(row.head)

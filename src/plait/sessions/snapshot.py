@@ -1,36 +1,104 @@
 """The state as a user's code gets it. Changing it in place changes nothing that is stored or shared."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import copy, deepcopy
 from typing import Any, Self
 
+from plait.sessions.keys import STATE_KEY_LAST_RESPONSE
 from plait.types import Data
 
-# Of a list that only grows, this many items at its end are copied. All of them would cost more each turn.
-COPIED_ITEMS = 16
-
-_ANSWER_KEY = "last_response"
-_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+# A growing list that is longer than this is copied item by item, as it is read.
+_SHORT_LIST = 16
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def detached(value: Any) -> Any:
-    """A deep copy, quick for plain data and messages."""
+    """Return a deep copy. This is quick for plain data and messages."""
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in _IMMUTABLE:
         return value
-    if kind is list:
-        return [detached(item) for item in value]
+    if kind is list or kind is CopyOnReadList:
+        return [detached(item) for item in list.__iter__(value)]
     if kind is dict:
         return {key: detached(item) for key, item in value.items()}
     if isinstance(value, Data):
-        twin = copy(value)
-        twin.__dict__.update(detached(value.__dict__))
-        return twin
+        duplicate = copy(value)
+        duplicate.__dict__.update(detached(value.__dict__))
+        return duplicate
     return deepcopy(value)
 
 
+def uncopied(value: Any) -> Any:
+    """Return a `CopyOnReadList` as a plain list, with the stored items where none was read. Don't change those."""
+    return list.copy(value) if type(value) is CopyOnReadList else value
+
+
+def _after_copying_all(method: Callable[..., Any]) -> Any:
+    def wrapper(self: "CopyOnReadList", *arguments: Any, **options: Any) -> Any:
+        self._copy(range(self._shared))
+        self._shared = 0
+        return method(self, *arguments, **options)
+
+    return wrapper
+
+
+class CopyOnReadList(list[Any]):
+    """A list that copies each item when it is first read, so that a long history costs only what is used of it."""
+
+    __slots__ = ("_copied", "_shared")
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        super().__init__(items)
+        # The first `_shared` items belong to the session's cache, except those at the positions in `_copied`.
+        self._shared = len(self)
+        self._copied: set[int] = set()
+
+    def _copy(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            if position < self._shared and position not in self._copied:
+                super().__setitem__(position, detached(super().__getitem__(position)))
+                self._copied.add(position)
+
+    def __getitem__(self, index: Any) -> Any:
+        super().__getitem__(index)  # Raises a list's own error for a wrong index.
+        chosen = range(len(self))[index]
+        self._copy(chosen if isinstance(chosen, range) else [chosen])
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        position = 0
+        while position < len(self):
+            yield self[position]
+            position += 1
+
+    def __reversed__(self) -> Iterator[Any]:
+        return (self[position] for position in reversed(range(len(self))))
+
+    def __add__(self, other: Any) -> Any:
+        return list(self) + other
+
+    def __radd__(self, other: Any) -> Any:
+        # The other list's own `+` or `+=` then does the work, on the copies.
+        self._copy(range(self._shared))
+        return NotImplemented
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+# These move items, or hand them out without `__getitem__`.
+for _name in (
+    *("__delitem__", "__imul__", "__mul__", "__rmul__", "__setitem__"),
+    *("clear", "copy", "insert", "pop", "remove", "reverse", "sort"),
+):
+    setattr(CopyOnReadList, _name, _after_copying_all(getattr(list, _name)))
+
+
 class Snapshot(dict[str, Any]):
-    """Copies each value when it is first read, so that a node pays only for the keys that it uses."""
+    """A state that copies each value when it is first read, so that a node pays only for the keys that it uses.
+
+    `original` is the state itself, `copies` has the values that were read, and `assigned` the keys that were set.
+    """
 
     __slots__ = ("_growing", "assigned", "copies", "original")
 
@@ -44,13 +112,14 @@ class Snapshot(dict[str, Any]):
         value = super().__getitem__(key)
         if key in self.copies or value is not self.original.get(key):
             return value
-        if key == _ANSWER_KEY and type(value) is str and len(value) > 1:
-            # A new object, which tells the last answer handed back from the same words written again.
+        if key == STATE_KEY_LAST_RESPONSE and type(value) is str and len(value) > 1:
+            # A new string, so that an answer that a node only returns as it got it is told from a new, equal one.
             value = value[:1] + value[1:]
-        elif type(value) in _ATOMS:
+        elif type(value) in _IMMUTABLE:
             return value
-        elif type(value) is list and key in self._growing:
-            value = value[:-COPIED_ITEMS] + detached(value[-COPIED_ITEMS:])
+        elif type(value) is list and key in self._growing and len(value) > _SHORT_LIST:
+            # A list of texts or numbers stays a plain list.
+            value = value.copy() if _IMMUTABLE.issuperset(map(type, value)) else CopyOnReadList(value)
         else:
             value = detached(value)
         super().__setitem__(key, value)

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from plait.sessions.blobs import FAN_OUT, Tag, Tree
+from plait.sessions.blobs import FAN_OUT, Tag, Tree, pack, top_parts
 from plait.sessions.codec import Codec
 
 
@@ -37,33 +37,26 @@ class Values:
     def encode(self, key: str, value: Any) -> Tree:
         what = f"State key {key!r}"
         if type(value) is list or (type(value) is dict and len(value) >= FAN_OUT):
-            chunked = self._chunk(value, self._known(key, type(value)), what)
+            chunked = self._encode_items(value, self._cached(key, type(value)), what)
             if key in self.growing:
                 self.lists[key] = chunked
-            tree = [Tag.LIST if type(value) is list else Tag.PAIRS, *_top(chunked)]
+            tree = [Tag.LIST if type(value) is list else Tag.PAIRS, *top_parts(chunked.levels)]
         else:
             tree = self.codec.encode(value, what, bounded=False)
         return self.codec.blobs.shorten(tree)
 
-    def _known(self, key: str, kind: type) -> Chunked:
+    def _cached(self, key: str, kind: type) -> Chunked:
         known = self.lists.get(key) if key in self.growing else None
         return known if known and type(known.items) is kind else Chunked(kind(), [[]])
 
-    def _chunk(self, items: Any, known: Chunked, what: str) -> Chunked:
+    def _encode_items(self, items: Any, known: Chunked, what: str) -> Chunked:
         blobs = self.codec.blobs
-        kept = _shared_length(items, known.items, operator.is_not)
+        kept = _common_prefix_length(items, known.items)
         if type(items) is dict:
-            kept = min(kept, _shared_length(items.values(), known.items.values(), operator.is_not))
+            kept = min(kept, _common_prefix_length(items.values(), known.items.values()))
         rest = itertools.islice(items.items(), kept, None) if type(items) is dict else items[kept:]
         fresh = [blobs.shorten(self.codec.encode(item, what, bounded=False)) for item in rest]
-        levels = [known.levels[0][:kept] + fresh]
-        while len(below := levels[-1]) >= FAN_OUT:
-            kept //= FAN_OUT
-            level = known.levels[len(levels)][:kept] if kept else []
-            for start in range(kept * FAN_OUT, len(below) - FAN_OUT + 1, FAN_OUT):
-                level.append(blobs.chunk(below[start : start + FAN_OUT]))
-            levels.append(level)
-        return Chunked(items.copy(), levels)
+        return Chunked(items.copy(), blobs.chunk_levels(known.levels[0][:kept] + fresh, known.levels, kept))
 
     def decode(self, key: str, tree: Tree) -> Any:
         blobs = self.codec.blobs.trees
@@ -72,34 +65,30 @@ class Values:
         if key not in self.growing or type(tree) is not list or tree[0] not in (Tag.LIST, Tag.PAIRS):
             return self.codec.decode(tree)
         kind = list if tree[0] == Tag.LIST else dict
-        known = self._known(key, kind)
-        if tree[1:] != _top(known):
+        known = self._cached(key, kind)
+        # As bytes, and below by identity: to `==`, 1 is the same as 1.0 and True.
+        if pack(tree[1:]) != pack(top_parts(known.levels)):
             levels: list[list[Tree]] = [[]]
             for part in tree[1:]:
-                _unfold(part, blobs, levels)
-            kept = _shared_length(levels[0], known.levels[0], operator.ne)
+                _add_to_levels(part, blobs, levels)
+            kept = _common_prefix_length(levels[0], known.levels[0])
             before = itertools.islice(known.items if kind is list else known.items.items(), kept)
             fresh = map(self.codec.decode, levels[0][kept:])
             known = self.lists[key] = Chunked(kind(itertools.chain(before, fresh)), levels)
         return known.items.copy()
 
 
-def _shared_length(first: Collection[Any], second: Collection[Any], differ: Any) -> int:
-    differences = itertools.compress(itertools.count(), map(differ, first, second))
+def _common_prefix_length(first: Collection[Any], second: Collection[Any]) -> int:
+    differences = itertools.compress(itertools.count(), map(operator.is_not, first, second))
     return next(differences, min(len(first), len(second)))
 
 
-def _top(chunked: Chunked) -> list[Tree]:
-    """What no chunk holds yet, largest chunks first: the whole list, in order."""
-    return [part for level in reversed(chunked.levels) for part in level[len(level) // FAN_OUT * FAN_OUT :]]
-
-
-def _unfold(part: Tree, blobs: dict[str, Tree], levels: list[list[Tree]]) -> int:
+def _add_to_levels(part: Tree, blobs: dict[str, Tree], levels: list[list[Tree]]) -> int:
     """Add a part, and all within it, to `levels`. Returns its level."""
     level = 0
     if type(part) is list and part[0] == Tag.CHUNK:
         for inner in blobs[part[1]][1:]:
-            level = _unfold(inner, blobs, levels) + 1
+            level = _add_to_levels(inner, blobs, levels) + 1
     if level == len(levels):
         levels.append([])
     levels[level].append(part)

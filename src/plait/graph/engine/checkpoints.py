@@ -245,7 +245,11 @@ class Checkpoints:
             value = restore_timeouts([value])[0] if channel == SENDS and isinstance(value, Send) else value
             slot = str(WRITES_IDX_MAP.get(channel, index))
             if channel in WRITES_IDX_MAP or slot not in stored:
-                stored[slot] = [Tag.TUPLE, channel, self.values.codec.encode(value, "A task's result")]
+                stored[slot] = [
+                    Tag.TUPLE,
+                    channel,
+                    self.values.codec.encode(value, "A task's result", combined=True),
+                ]
         journal.put(self.step_path, key, stored)
 
     def writes(self, record: Record) -> list[tuple[str, str, Any]]:

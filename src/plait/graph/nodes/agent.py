@@ -11,12 +11,6 @@ from langgraph.types import Command
 from plait.agents import BaseAgent, LlmAgent, history
 from plait.agents.base import AgentResult
 from plait.context.callables import resolve
-from plait.context.keys import (
-    STATE_KEY_LAST_RESPONSE,
-    STATE_KEY_MESSAGES,
-    STATE_KEY_NODE_RESPONSES,
-    STATE_KEY_USER_INPUT,
-)
 from plait.errors import GraphError
 from plait.events import Event
 from plait.graph.mapper import InputMapper, OutputMapper, SubgraphResult
@@ -26,6 +20,12 @@ from plait.graph.updates import only_changes
 from plait.runtime.context import Scope
 from plait.runtime.failures import contained
 from plait.runtime.state import Write
+from plait.sessions.keys import (
+    STATE_KEY_LAST_RESPONSE,
+    STATE_KEY_MESSAGES,
+    STATE_KEY_NODE_RESPONSES,
+    STATE_KEY_USER_INPUT,
+)
 from plait.sessions.snapshot import Snapshot
 from plait.tools import BaseToolset
 

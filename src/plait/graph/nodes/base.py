@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from plait.context.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_NODE_RESPONSES, STATE_KEY_NODE_STRUCTURED
 from plait.graph.callbacks import NodeCallbackContext, NodeCallbacks
 from plait.runtime.context import Scope
+from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_NODE_RESPONSES, STATE_KEY_NODE_STRUCTURED
 from plait.tools import BaseToolset
 
 

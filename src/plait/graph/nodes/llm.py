@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from plait.agents.loop import ToolLoop
-from plait.context.keys import STATE_KEY_LAST_RESPONSE_ID, STATE_KEY_LAST_TOOL_RESPONSE, STATE_KEY_MESSAGES
 from plait.graph.nodes.base import Node, NodeCall, answered
+from plait.sessions.keys import STATE_KEY_LAST_RESPONSE_ID, STATE_KEY_LAST_TOOL_RESPONSE, STATE_KEY_MESSAGES
 from plait.tools import BaseToolset
 
 

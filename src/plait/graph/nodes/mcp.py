@@ -9,13 +9,13 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from plait.agents import prompts
 from plait.agents.tool_call import ToolStep
-from plait.context.keys import STATE_KEY_NODE_RESPONSES
 from plait.errors import GraphError, InvalidArgument, describe, suggest
 from plait.events import ExecutionPhase
 from plait.graph.nodes.base import Node, NodeCall, answered
 from plait.jsonable import as_text
 from plait.runtime.context import Scope
 from plait.schemas import Mismatch, Schema
+from plait.sessions.keys import STATE_KEY_NODE_RESPONSES
 from plait.tools import BaseTool, BaseToolset, MCPToolset
 from plait.types import FunctionCall
 

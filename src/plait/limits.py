@@ -1,0 +1,15 @@
+"""The stated limits on sizes. The manual lists them, under Guarantees."""
+
+__all__: list[str] = []
+
+# Of one stored value: a message, a tool's result, or a write to a state key.
+MAX_VALUE_BYTES = 16 * 2**20
+MAX_VALUE_DEPTH = 64
+# Of a message with new input. One with answers has a part for each open interrupt at most.
+MAX_MESSAGE_PARTS = 5000
+
+DEFAULT_MAX_BODY_BYTES = 4 * 2**20
+# Validating a request costs far more for each JSON value than for each byte. A higher limit of bytes raises this too.
+MAX_BODY_VALUES = 100_000
+# A page of events or steps ends with the item that takes its JSON past this size.
+MAX_PAGE_BYTES = 4 * 2**20
