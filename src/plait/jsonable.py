@@ -56,9 +56,22 @@ def exact_json(value: Any) -> Any:
         return plain
 
     try:
-        return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=fallback)
+        plain = _with_plain_keys(value)
+        return to_jsonable_python(plain, bytes_mode="base64", inf_nan_mode="strings", fallback=fallback)
     except (PydanticSerializationError, TypeError) as error:
         raise ValueError(str(error)) from None
+    except RecursionError:
+        raise ValueError("it contains itself, or is nested too deeply") from None
+
+
+def _with_plain_keys(value: Any) -> Any:
+    """Pydantic takes a lone surrogate in a text, but not in a key."""
+    if isinstance(value, dict):
+        return {
+            jsonable(key) if isinstance(key, str) else from_numpy(key): _with_plain_keys(item)
+            for key, item in value.items()
+        }
+    return list(map(_with_plain_keys, value)) if isinstance(value, list) else value
 
 
 def from_numpy(value: Any) -> Any:

@@ -59,7 +59,7 @@ async def test_every_route_of_a_missing_session_says_so(serve):
     for path in "/cancel", "/fork":
         assert_refused(await client.post(S + path, json={"step": 1}), 404, "not_found", "no session 's'")
     assert_refused(await client.delete(S), 404, "not_found", "no session 's'")
-    assert_refused(await client.post(f"{S}/resume"), 409, "conflict", "no session 's'")
+    assert_refused(await client.post(f"{S}/resume"), 404, "not_found", "no session 's'")
     assert_refused(await client.answer("id", {}), 409, "conflict", "no session 's'")
     assert (await client.read("/v1/sessions"))["items"] == []
 
