@@ -19,6 +19,7 @@ MODULES = [
             "graph",
             "agents",
             "tools",
+            "middleware",
             "context",
             "runners",
             "sessions",

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 
 __all__ = [
+    "Blocked",
     "CodeExecutionError",
     "GraphError",
     "InvalidArgument",
@@ -91,7 +92,15 @@ class CodeExecutionError(PlaitError):
 
 
 class LimitExceeded(PlaitError):
-    """A run reached its limit of steps, tool rounds, transfers, model calls or tokens."""
+    """A run reached its limit of steps, tool rounds, transfers, model calls, tokens or cost."""
+
+
+class Blocked(PlaitError):
+    """Raise this in a middleware to end the turn with the status `"blocked"`, and `reply` as its text."""
+
+    def __init__(self, reply: str) -> None:
+        super().__init__(reply)
+        self.reply = str(reply)
 
 
 class RunFailed(PlaitError):

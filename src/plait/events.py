@@ -28,7 +28,7 @@ USER = "user"
 D = TypeVar("D", bound=Data)
 _NO_EXTRAS = {"__pydantic_extra__": None, "__pydantic_private__": None}
 
-Outcome = Literal["completed", "paused", "failed", "cancelled", "stalled"]
+Outcome = Literal["completed", "paused", "failed", "cancelled", "stalled", "blocked"]
 
 
 def new_id() -> str:

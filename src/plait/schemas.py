@@ -72,13 +72,17 @@ class Schema:
             raise Mismatch("; ".join(problem[:300] for problem in problems[:10]))
         return value
 
-    def normalize(self, value: Any) -> Any:
-        """Validate a model's output, and return it as plain JSON data with a Python type's defaults."""
+    def instance(self, value: Any) -> Any:
+        """Validate a model's output, and return it as the schema's type."""
         try:
-            valid = self.validate(value)
+            return self.validate(value)
         except Mismatch:
             # In a provider's strict mode every property is required, and null stands for one left out.
-            valid = self.validate(coerce(value, self.json, nulls_only=True))
+            return self.validate(coerce(value, self.json, nulls_only=True))
+
+    def normalize(self, value: Any) -> Any:
+        """Validate a model's output, and return it as plain JSON data with a Python type's defaults."""
+        valid = self.instance(value)
         return self._adapter.dump_python(valid, mode="json", by_alias=True) if self._adapter else valid
 
 

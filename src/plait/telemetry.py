@@ -5,7 +5,7 @@ There are none until the program sets OpenTelemetry's global tracer provider, or
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -80,19 +80,10 @@ class Span:
 _OFF = nullcontext(Span())
 
 
-def span(
-    name: str,
-    attributes: dict[str, Any],
-    content: Mapping[str, Callable[[], Any]] | None = None,
-    *,
-    client: bool = False,
-) -> AbstractContextManager[Span]:
-    """A span around a block. An `Exception` marks it as failed; a pause or a cancel doesn't.
-
-    `content` has the attributes that are set only if content is captured.
-    """
+def span(name: str, attributes: dict[str, Any], *, client: bool = False) -> AbstractContextManager[Span]:
+    """A span around a block. An `Exception` marks it as failed; a pause or a cancel doesn't."""
     provider = _current_provider()
-    return _recorded(provider, name, attributes, content or {}, client) if provider else _OFF
+    return _recorded(provider, name, attributes, client) if provider else _OFF
 
 
 def is_on() -> bool:
@@ -114,7 +105,6 @@ def _recorded(
     provider: "TracerProvider",
     name: str,
     attributes: dict[str, Any],
-    content: Mapping[str, Callable[[], Any]],
     client: bool,
 ) -> Iterator[Span]:
     from langgraph.errors import GraphBubbleUp
@@ -128,8 +118,6 @@ def _recorded(
     ) as started:
         recording = Span(started)
         recording.set(attributes)
-        for key, value in content.items():
-            recording.set_content(key, value)
         try:
             yield recording
         except GraphBubbleUp:

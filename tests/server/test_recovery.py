@@ -34,17 +34,14 @@ async def test_a_server_that_is_up_takes_over_from_a_peer_and_its_follower_gets_
     assert (read[-1].data["text"], gate.calls) == ("You said hi", ["first", "wait", "wait"])
 
 
-async def test_a_run_that_is_cut_off_at_one_step_again_and_again_fails_and_can_be_resumed(serve, caplog):
+async def test_a_run_that_is_drained_at_one_step_again_and_again_goes_on(serve):
     gate = Gate()
     service = await stalled(serve, gate)
-    for _ in range(3):
+    for _ in range(4):
         await cut_off(await serve(gate.graph, service), gate)
-    client = await serve(gate.graph, service)
-    assert "taken up 3 times" in (await client.reaches("failed"))["error"]
-    assert "taken up 3 times" in caplog.text
-    assert gate.calls == ["first", *["wait"] * 4]
     gate.opened.set()
-    assert (await client.post(f"{S}/resume")).json()["text"] == "You said hi"
+    await (await serve(gate.graph, service)).reaches("completed")
+    assert gate.calls == ["first", *["wait"] * 6]
 
 
 async def test_a_run_that_no_longer_fits_the_graph_fails_and_is_kept(serve):

@@ -171,6 +171,16 @@ class BaseAgent:
         """The functions that may return a `Command` for the graph around this agent."""
         return [function for agent in self.sub_agents for function in agent._functions()]
 
+    def _loops(self) -> Iterator[tuple[str, Any]]:
+        """The `ToolLoop` of each model within this agent, with the author of its replies."""
+        for agent in self.sub_agents:
+            yield from agent._loops()
+
+    def _output_keys(self) -> Iterator[str]:
+        """The keys that this agent's models write to in the state of the graph around it."""
+        for agent in self.sub_agents:
+            yield from agent._output_keys()
+
     def _toolsets(self) -> Iterator[BaseToolset]:
         for agent in self.sub_agents:
             yield from agent._toolsets()

@@ -36,13 +36,14 @@ class _Candidate:
 
 
 def find_answer(text: str, schema: Schema, truncated: bool) -> Any:
-    """Return the one value in `text` that fits the schema. Raises `Mismatch` if there is any doubt."""
+    """Return the one value in `text` that fits the schema, as written. Raises `Mismatch` if there is any doubt."""
     whole = _decode(text.removeprefix("\ufeff"))
     # A number has no closing mark, so one that was cut off is still valid.
     if truncated and (whole.problem or type(whole.value) in (int, float)):
         raise Mismatch("it was cut off")
     if not whole.problem:
-        return schema.normalize(whole.value)
+        schema.normalize(whole.value)
+        return whole.value
 
     reasoning = _REASONING.match(text)
     candidates = _rivals(list(_scan(text[reasoning.end() if reasoning else 0 :])), schema)
@@ -61,10 +62,10 @@ def find_answer(text: str, schema: Schema, truncated: bool) -> Any:
             continue
         if answers and answer != answers[0]:
             raise Mismatch("it holds several JSON values, and it is not clear which is the answer")
-        answers, problem, kind = [answer], "", type(candidate.value)
+        answers, problem, kind = [answer, candidate.value], "", type(candidate.value)
     if problem:
         raise Mismatch(problem)
-    return answers[0]
+    return answers[1]
 
 
 def _rivals(candidates: list[_Candidate], schema: Schema) -> list[_Candidate]:

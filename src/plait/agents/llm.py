@@ -10,6 +10,7 @@ from plait.agents.toolbox import Tools
 from plait.context import InvocationContext
 from plait.errors import GraphError, InvalidArgument, LimitExceeded
 from plait.events import Event, EventActions
+from plait.middleware import Middleware
 from plait.models import Model
 from plait.runtime.context import Scope
 from plait.sessions.keys import STATE_KEY_MESSAGES
@@ -44,6 +45,8 @@ class LlmAgent(BaseAgent):
         history_limit: int | None = None,
         memory: bool = False,
         tool_choice: str = "auto",
+        output_key: str | None = None,
+        middleware: Sequence[Middleware] | None = None,
     ) -> None:
         super().__init__(name, description, sub_agents=sub_agents)
         self.disallow_transfer_to_parent = disallow_transfer_to_parent
@@ -59,6 +62,8 @@ class LlmAgent(BaseAgent):
                 history_limit=history_limit,
                 memory=memory,
                 tool_choice=tool_choice,
+                output_key=output_key,
+                middleware=middleware,
                 other_tools=[_Transfer.name] if self.sub_agents else [],
             )
         except InvalidArgument as error:
@@ -114,6 +119,14 @@ class LlmAgent(BaseAgent):
         # So that a resume asks for the last decision again, and doesn't only replay the circle.
         scope.attempt.discard_on_retry(reply.last_round)
         raise LimitExceeded(f"The agents transferred more than {MAX_TRANSFERS} times: {' > '.join(visited)}.")
+
+    def _loops(self) -> Iterator[tuple[str, Any]]:
+        yield self.name, self._loop
+        yield from super()._loops()
+
+    def _output_keys(self) -> Iterator[str]:
+        yield from filter(None, [self._loop.output_key])
+        yield from super()._output_keys()
 
     def _toolsets(self) -> Iterator[BaseToolset]:
         yield from self._loop.toolsets

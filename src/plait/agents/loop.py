@@ -8,15 +8,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from plait.agents import history, prompts
+from plait.agents.hooks import checked_middleware
+from plait.agents.json_replies import find_answer
 from plait.agents.model_call import ModelReply, call_model
 from plait.agents.tool_call import ToolCall, run_round
 from plait.agents.toolbox import Toolbox, Tools, as_tools, by_name
-from plait.errors import InvalidArgument, LimitExceeded, OutputError, check_count, suggest
+from plait.errors import Blocked, InvalidArgument, LimitExceeded, OutputError, check_count, suggest
 from plait.jsonable import as_text
+from plait.middleware import Middleware
 from plait.models import LlmRequest, Model
 from plait.runtime.context import Scope
 from plait.runtime.failures import mark_private
 from plait.schemas import Mismatch, Schema
+from plait.sessions.allowlist import Allowlist
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools import BaseTool, BaseToolset
 from plait.tools import memory as memory_tools
@@ -56,6 +60,8 @@ class ToolLoop:
         history_limit: int | None,
         memory: bool,
         tool_choice: str,
+        output_key: str | None,
+        middleware: Sequence[Middleware] | None,
         other_tools: Sequence[str] = (),
     ) -> None:
         if not isinstance(model, Model):
@@ -75,6 +81,12 @@ class ToolLoop:
             raise InvalidArgument(f"the generation settings are wrong: {explain(error)}") from None
         schema = self.config.response_schema if output_schema is None else output_schema
         self.schema = None if schema is None else Schema(schema).checked()
+        if not (output_key is None or (isinstance(output_key, str) and output_key)):
+            raise InvalidArgument(f"output_key must be the name of a state key, not {output_key!r:.60}.")
+        self.output_key, self.output_type = output_key, schema if output_key else None
+        # So that the state of an agent with no graph around it can hold its output.
+        Allowlist([self.output_type])
+        self.middleware = checked_middleware(middleware, of_runner=False)
         given = as_tools(tools)
         self.toolsets = [item for item in given if isinstance(item, BaseToolset)]
         own = [item for item in given if isinstance(item, BaseTool)]
@@ -88,11 +100,16 @@ class ToolLoop:
         await toolbox.list_toolsets(scope)
         _check_choice(self.tool_choice, [tool.name for tool in toolbox.declarations])
         try:
-            return await self._talk(scope.with_privacy(toolbox.has_private), toolbox, ending)
+            own = scope.with_actor(private=toolbox.has_private, middleware=self.middleware)
+            return await self._talk(own, toolbox, ending)
         except Exception as error:
-            if toolbox.has_private and not isinstance(error, LimitExceeded):
+            if toolbox.has_private and not isinstance(error, LimitExceeded | Blocked):
                 mark_private(error, scope.actor.agent_id)
             raise
+
+    def output_of(self, text: str) -> Any:
+        """An answer as an instance of the output schema, or its text if there is no schema. Raises `Mismatch`."""
+        return self.schema.instance(find_answer(text, self.schema, False)) if self.schema else text
 
     async def _talk(self, scope: Scope, toolbox: Toolbox, ending: BaseTool | None) -> LoopResult:
         request = await self._first_request(scope, toolbox)
@@ -130,9 +147,7 @@ class ToolLoop:
 
     async def _first_request(self, scope: Scope, toolbox: Toolbox) -> LlmRequest:
         state = scope.state.current()
-        instruction = await prompts.render(
-            self.instruction, scope.state.snapshot(state), scope.state.schema.hints
-        )
+        instruction = await prompts.render(self.instruction, scope)
         if self.schema:
             instruction = f"{instruction}\n\n{prompts.ask_for(self.schema)}".lstrip()
         given = state.get(STATE_KEY_USER_INPUT)
@@ -166,6 +181,8 @@ class ToolLoop:
                         f"The model's output failed its schema, also after one request to repair it: {still}.{cut}"
                     ) from None
         result.answer = reply
+        if self.output_key:
+            scope.state.extend([(self.output_key, self.output_of(reply.content.get_text()))])
         if reply.content.get_text().strip():
             parts = _without_thoughts(reply.content.parts)
             result.messages.append(Content(role="model", parts=parts, author=scope.actor.speaker))

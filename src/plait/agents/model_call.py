@@ -3,17 +3,19 @@
 import logging
 import time
 from contextlib import AbstractContextManager, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from plait import telemetry
-from plait.errors import LimitExceeded, ModelError, StateError, describe
+from plait.agents.hooks import Hooks
+from plait.errors import LimitExceeded, ModelError, describe
 from plait.events import Event, ExecutionPhase, ModelExecutionMetadata, new_id
 from plait.limits import MAX_VALUE_BYTES
 from plait.models import LlmRequest, LlmResponse, Model
 from plait.runtime.context import Scope
 from plait.runtime.step import Step
+from plait.sessions.snapshot import CopyOnReadList
 from plait.types import Content, Part
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,10 @@ class ModelReply:
 
 async def call_model(model: Model, request: LlmRequest, scope: Scope, key: str) -> ModelReply:
     """The model's reply, or the one that it gave to the call `key` when this scope last ran."""
-    return ModelReply(**await _ModelCall(scope, key, model, request).run())
+    stored = await _ModelCall(scope, key, model, request).run()
+    if writes := stored.pop("writes", None):
+        scope.state.extend(writes)
+    return ModelReply(**stored)
 
 
 class _ModelCall(Step[dict[str, Any]]):
@@ -37,34 +42,59 @@ class _ModelCall(Step[dict[str, Any]]):
     def __init__(self, scope: Scope, key: str, model: Model, request: LlmRequest) -> None:
         super().__init__(scope, key)
         self._model, self._request = model, request
+        self._streams, self._requests_sent, self._started = True, 0, 0.0
+        # What the model last replied, until the event that reports it has been made.
+        self._response: LlmResponse | None = None
 
     async def perform(self) -> dict[str, Any]:
-        run, request = self.scope.run, self._request
+        with self._span() as self._traced:
+            if Hooks.exist(self.scope):
+                result = await self._through_middleware(Hooks(self.scope, self.path, ModelError))
+            else:
+                result = _checked(self._model, await self._send(self._request), self._request)
+            reason = "max_tokens" if result["truncated"] else "stop"
+            self._traced.set_content(
+                "gen_ai.output.messages",
+                lambda: telemetry.as_messages([result["content"]], finish_reason=reason),
+            )
+        return result
+
+    async def _through_middleware(self, hooks: Hooks) -> dict[str, Any]:
+        request, wraps = self._request, bool(hooks.named("on_model"))
+        self._streams = hooks.let_text_stream
+        # A copy, since a hook may change the messages in place.
+        given = replace(request, contents=CopyOnReadList(list(request.contents))) if wraps else request
+        try:
+            response = await hooks.around("on_model", given, self._send, LlmResponse)
+        finally:
+            if wraps:
+                self.scope.forget_stream()
+        result = _checked(self._model, response, request)
+        if (text := result["content"].get_text()) and (changed := await hooks.on_output(text)) != text:
+            result["content"] = _with_text(result["content"], changed)
+        return result | {"writes": writes} if (writes := hooks.scope.state.writes()) else result
+
+    async def _send(self, request: LlmRequest) -> LlmResponse:
+        """One request to the model. A middleware may send none, or several."""
+        run = self.scope.run
         try:
             reservation = await run.budget.reserve(
                 lambda: _rough_size(request), request.config.max_output_tokens
             )
         except LimitExceeded as error:
             raise run.halt(self.path, error) from None
-        usage, self._started = None, time.perf_counter()
+        usage = None
         try:
-            start = self._event(
-                ExecutionPhase.START,
-                instruction=request.instruction,
-                last_message=request.contents[-1],
-                message_count=len(request.contents),
-            )
-            self.scope.emit(start, f"{self.key} started")
-            with self._span() as span:
-                self._response: LlmResponse = await self.call(request)
-                usage = self._response.usage
-                _describe(span, self._model, self._response)
-                return _checked(self._model, self._response, request)
+            self._report_start(request)
+            response: LlmResponse = await self.call(request)
+            self._response, usage = response, response.usage
         except Exception as error:
-            self.scope.emit(self._event(ExecutionPhase.ERROR, error=describe(error)))
+            self._report(ExecutionPhase.ERROR, error=describe(error))
             raise
         finally:
             run.budget.settle(reservation, usage)
+        _describe(self._traced, self._model, response)
+        return response
 
     async def act(self, *args: Any) -> LlmResponse:
         scope, name, whole, room = self.scope, self._model.model_name, None, MAX_VALUE_BYTES
@@ -80,26 +110,59 @@ class _ModelCall(Step[dict[str, Any]]):
                     raise ModelError(
                         f"Model {name!r} was stopped: its reply passed {MAX_VALUE_BYTES >> 20} MiB."
                     )
-                scope.emit(Event(content=response.content, partial=True))
+                if self._streams:
+                    scope.emit(Event(content=response.content, partial=True))
         if whole is None:
             raise ModelError(f"Model {name!r} ended without a whole reply.", retryable=True)
         return whole
 
-    def on_unstorable(self, error: StateError) -> dict[str, Any]:
-        self.scope.emit(self._event(ExecutionPhase.ERROR, error=describe(error)))
+    def on_error(self, error: Exception) -> dict[str, Any]:
+        self._report_end(error=describe(error))
         raise error
 
+    def on_halt(self) -> None:
+        self._report_end()
+
     def on_stored(self, result: dict[str, Any]) -> None:
-        scope, response = self.scope, self._response
-        scope.emit(Event(content=result["content"], interrupted=result["truncated"]))
-        facts = {"finish_reason": response.finish_reason, "usage": response.usage}
-        scope.emit(self._event(ExecutionPhase.COMPLETE, response.model_name, **facts))
+        self.scope.emit(Event(content=result["content"], interrupted=result["truncated"]))
+        self._report_end()
         if result["truncated"]:
             logger.warning(
-                "The token limit cut the reply of %r short. Raise max_output_tokens.", scope.actor.author
+                "The token limit cut the reply of %r short. Raise max_output_tokens.", self.scope.actor.author
             )
 
-    def _event(self, phase: ExecutionPhase, model_name: str | None = None, **facts: Any) -> Event:
+    def _report_start(self, request: LlmRequest) -> None:
+        self._report_end()
+        self._started, number = time.perf_counter(), self._requests_sent
+        self._requests_sent += 1
+        self._report(
+            ExecutionPhase.START,
+            f"{self.key} started {number or ''}".strip(),
+            instruction=request.instruction,
+            last_message=request.contents[-1] if request.contents else None,
+            message_count=len(request.contents),
+        )
+        span = self._traced
+        span.set_content(
+            "gen_ai.system_instructions", lambda: [{"type": "text", "content": request.instruction}]
+        )
+        span.set_content("gen_ai.input.messages", lambda: telemetry.as_messages(request.contents))
+
+    def _report_end(self, error: str | None = None) -> None:
+        """Report the last reply, which has been paid for whatever became of it."""
+        response, self._response = self._response, None
+        if response:
+            facts: dict[str, Any] = {
+                "finish_reason": response.finish_reason,
+                "usage": response.usage,
+                "error": error,
+            }
+            phase = ExecutionPhase.ERROR if error else ExecutionPhase.COMPLETE
+            self._report(phase, model_name=response.model_name, **facts)
+
+    def _report(
+        self, phase: ExecutionPhase, key: str | None = None, model_name: str | None = None, **facts: Any
+    ) -> None:
         metadata = ModelExecutionMetadata(
             phase=phase,
             node_id=self.scope.attempt.node_id,
@@ -108,7 +171,7 @@ class _ModelCall(Step[dict[str, Any]]):
             duration=None if phase is ExecutionPhase.START else time.perf_counter() - self._started,
             **facts,
         )
-        return Event(execution=metadata)
+        self.scope.emit(Event(execution=metadata), key)
 
     def _span(self) -> AbstractContextManager[telemetry.Span]:
         model, request, config = self._model, self._request, self._request.config
@@ -127,13 +190,7 @@ class _ModelCall(Step[dict[str, Any]]):
             "gen_ai.request.seed": config.seed,
             "gen_ai.output.type": "json" if request.output_schema else None,
         }
-        content = {
-            "gen_ai.system_instructions": lambda: [{"type": "text", "content": request.instruction}],
-            "gen_ai.input.messages": lambda: telemetry.as_messages(request.contents),
-        }
-        return telemetry.span(
-            f"chat {model.model_name}", about | _server(model.server_url), content, client=True
-        )
+        return telemetry.span(f"chat {model.model_name}", about | _server(model.server_url), client=True)
 
 
 def _describe(span: telemetry.Span, model: Model, response: LlmResponse) -> None:
@@ -153,9 +210,6 @@ def _describe(span: telemetry.Span, model: Model, response: LlmResponse) -> None
             "gen_ai.usage.reasoning.output_tokens": usage and usage.thoughts_token_count,
             **_server(response.server_url),
         }
-    )
-    span.set_content(
-        "gen_ai.output.messages", lambda: telemetry.as_messages([response.content], finish_reason=reason)
     )
 
 
@@ -190,6 +244,13 @@ def _checked(model: Model, response: LlmResponse, request: LlmRequest) -> dict[s
             raise ModelError(f"Model {model.model_name!r} gave an empty reply.", retryable=True)
     content = Content(role="model", parts=content.parts)
     return {"content": content, "id": response.id or new_id(), "truncated": truncated}
+
+
+def _with_text(content: Content, text: str) -> Content:
+    """A reply with other text. Its thoughts come first and its calls last, as models give them."""
+    thoughts = [part for part in content.parts if part.thought]
+    rest = [part for part in content.parts if not part.thought and part.text is None]
+    return Content(role="model", parts=[*thoughts, *([Part(text=text)] if text else []), *rest])
 
 
 def _with_unique_ids(content: Content, request: LlmRequest) -> Content:

@@ -3,22 +3,24 @@
 import asyncio
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from plait import telemetry
+from plait.agents.hooks import Hooks
 from plait.agents.toolbox import Toolbox
 from plait.context.invocation import InvocationContext, context_for
 from plait.errors import GraphError, InvalidArgument, StateError, ToolError, describe
 from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
 from plait.jsonable import as_text
-from plait.runtime.context import Paused, Scope
+from plait.runtime.context import Paused, Scope, Unwind
 from plait.runtime.failures import private_to
 from plait.runtime.interrupts import ask, was_asked
 from plait.runtime.state import Write
 from plait.runtime.step import Step
 from plait.schemas import Schema
+from plait.sessions.snapshot import detached
 from plait.tools import BaseTool
 from plait.tools.base import checked_arguments
 from plait.tools.results import to_response
@@ -28,11 +30,23 @@ T = TypeVar("T")
 
 _APPROVAL = "approval"
 _NO_RESULT = "This call was interrupted before it gave a result. It may or may not have taken effect."
+WITHHELD = "The tool ran, but a middleware kept its result back."
 _OPTIONS = ["approved", "rejected"]
 
 
+class _Edited(Unwind):
+    """A person changed the arguments, so the middleware must see them."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+
+
+class _Approved(Unwind):
+    """Unwinds the middleware when a call was only to be approved, and is not to run yet."""
+
+
 class ToolStep(Step[T]):
-    """What a model's tool call and an MCP node have in common: approval, events and a span.
+    """What a model's tool call and an MCP node have in common: middleware, approval, events and a span.
 
     `place` is where the call happens. `args` are the arguments that it runs with, once that is settled.
     """
@@ -43,32 +57,28 @@ class ToolStep(Step[T]):
         super().__init__(scope, "result")
         self.place, self.request, self.args = place, request, request.args
         self.was_edited = False
+        self._hooks: Hooks | None = None
         self._started: float | None = None
+        # How many approvals were answered with other arguments or were for others, and what the last one allows.
+        self._approvals = 0
+        self._approved: tuple[str, dict[str, Any]] | None = None
 
     @property
     def path(self) -> str:
         return self.place.path
 
+    @property
+    def was_withheld(self) -> bool:
+        """Whether the tool ran, and a middleware then kept its result back."""
+        return bool(self._hooks and self._hooks.has_called)
+
     @abstractmethod
-    async def find_tool(self) -> BaseTool:
+    async def find_tool(self, name: str) -> BaseTool:
         """The tool to run. Raises `ToolError` if there is none."""
 
-    async def perform(self) -> T:
-        tool = await self.find_tool()
-        self.args = self.approved_arguments(tool)
-        self.report(ExecutionPhase.START)
-        about = {
-            "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": self.request.name,
-            "gen_ai.tool.description": tool.description or None,
-            "gen_ai.tool.call.id": self.request.id,
-            "gen_ai.tool.type": "function",
-        }
-        content = {"gen_ai.tool.call.arguments": lambda: self.args}
-        with self.place.active(), telemetry.span(f"execute_tool {self.request.name}", about, content) as span:
-            result: T = await self.call(tool)
-            span.set_content("gen_ai.tool.call.result", lambda: self.shown(result))
-        return result
+    @abstractmethod
+    def to_result(self, returned: Any) -> T:
+        """The step's result for what the tool, or a middleware, returned."""
 
     @abstractmethod
     def shown(self, result: T) -> Any:
@@ -78,23 +88,87 @@ class ToolStep(Step[T]):
         """The arguments as the tool takes them. Raises `ToolError` if they don't fit."""
         return checked_arguments(tool, args)
 
-    def approved_arguments(self, tool: BaseTool) -> dict[str, Any]:
+    async def perform(self) -> T:
+        about = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": self.request.name,
+            "gen_ai.tool.call.id": self.request.id,
+            "gen_ai.tool.type": "function",
+        }
+        with ExitStack() as stack:
+
+            def open_span() -> telemetry.Span:
+                return stack.enter_context(telemetry.span(f"execute_tool {self.request.name}", about))
+
+            # Not before the call is approved, unless a hook may make the call from a task of its own.
+            span = open_span() if Hooks.exist(self.place) else telemetry.Span()
+
+            async def run_tool(request: FunctionCall) -> Any:
+                nonlocal span
+                tool = await self.find_tool(request.name)
+                self.args = self._approved_arguments(tool, request)
+                self.report(ExecutionPhase.START)
+                span = span if span.is_on else open_span()
+                span.set({"gen_ai.tool.description": tool.description or None})
+                span.set_content("gen_ai.tool.call.arguments", lambda: self.args)
+                with self.place.active():
+                    return await self.call(tool)
+
+            result = self.to_result(await self._through_middleware(run_tool))
+            span.set_content("gen_ai.tool.call.result", lambda: self.shown(result))
+        return result
+
+    async def ask_ahead(self) -> None:
+        """Raise this call's interrupt now if it needs approval, without running it."""
+
+        async def approve(request: FunctionCall) -> None:
+            self._approved_arguments(await self.find_tool(request.name), request)
+            raise _Approved
+
+        with suppress(Paused, ToolError, _Approved):
+            if (await self.find_tool(self.request.name)).require_approval:
+                await self._through_middleware(approve)
+
+    async def _through_middleware(self, call: Callable[[FunctionCall], Awaitable[Any]]) -> Any:
+        request = self.request
+        if Hooks.exist(self.place):
+            self._hooks = Hooks(self.place, self.path, ToolError)
+        while True:
+            try:
+                if self._hooks is None:
+                    return await call(request)
+                returned = await self._hooks.around("on_tool", detached(request), call)
+            except _Edited as edit:
+                request = request.model_copy(update={"args": edit.arguments})
+            else:
+                self.place.state.extend(self._hooks.scope.state.writes())
+                return returned
+
+    def _approved_arguments(self, tool: BaseTool, request: FunctionCall) -> dict[str, Any]:
         """The arguments to run with. Raises `ToolError` with the reason why the tool won't run, or `Paused`."""
-        if self.request.unparsed_args is not None:
+        if request.unparsed_args is not None:
             raise ToolError(f"The arguments for tool {tool.name!r} are cut off, or are not a JSON object.")
-        args = self.checked(tool, self.request.args)
+        args, place = self.checked(tool, request.args), self.place
         # A person's decision holds even if a deploy has since stopped asking for one.
-        if not (tool.require_approval or was_asked(self.place, _APPROVAL)):
+        if not (tool.require_approval or was_asked(place, _APPROVAL)):
             return args
-        payload = {"title": f"Run {tool.name}?", "tool": tool.name, "args": args, "options": _OPTIONS}
-        answer = ask(self.place, _APPROVAL, payload, _answer_schema(tool), tool.name)
-        if answer["status"] != "approved":
-            raise ToolError(
-                f"A person rejected this call, so it did not run. {answer.get('note', '')}".strip()
-            )
-        approved = self.checked(tool, answer.get("args", args))
-        self.was_edited = approved != args
-        return approved
+        while self._approved != (tool.name, args):
+            key = f"{_APPROVAL} {self._approvals or ''}".strip()
+            self._approvals += 1
+            # A middleware may give other arguments when it runs again, and the answer is only to those shown.
+            if (shown := place.load(f"{key} of")) is None:
+                place.save(f"{key} of", shown := (tool.name, args), "The arguments")
+            payload = {"title": f"Run {shown[0]}?", "tool": shown[0], "args": shown[1], "options": _OPTIONS}
+            answer = ask(place, key, payload, _answer_schema(tool), tool.name)
+            if answer["status"] != "approved":
+                raise ToolError(
+                    f"A person rejected this call, so it did not run. {answer.get('note', '')}".strip()
+                )
+            self._approved = shown
+            if (edited := self.checked(tool, answer.get("args", shown[1]))) != shown[1]:
+                self._approved, self.was_edited = (shown[0], edited), True
+                raise _Edited(edited)
+        return args
 
     def report(self, phase: ExecutionPhase, **facts: Any) -> None:
         starts = phase is ExecutionPhase.START
@@ -147,8 +221,8 @@ class ToolCall(ToolStep[_Result]):
             await self._toolbox.connect(self.request.name)
         self._take(await self.run())
 
-    async def find_tool(self) -> BaseTool:
-        return await self._toolbox.find(self.request.name)
+    async def find_tool(self, name: str) -> BaseTool:
+        return await self._toolbox.find(name)
 
     def report(self, phase: ExecutionPhase, **facts: Any) -> None:
         super().report(phase, **facts)
@@ -156,10 +230,13 @@ class ToolCall(ToolStep[_Result]):
             asked = Content(role="model", parts=[Part(function_call=self.request)])
             self.scope.keep_if_unfinished(asked, Content(role="user", parts=[self.part]))
 
-    async def act(self, *args: Any) -> _Result:
+    async def act(self, *args: Any) -> Any:
         tool: BaseTool = args[0]
         ctx = await context_for(self.scope) if tool.reads_session else InvocationContext(self.scope)
-        response, files = to_response(await tool.run(self.args, ctx))
+        return await tool.run(self.args, ctx)
+
+    def to_result(self, returned: Any) -> _Result:
+        response, files = to_response(returned)
         result = (self._noting_edits(response), False, self.scope.state.writes())
         return (*result, files) if files else result
 
@@ -174,6 +251,9 @@ class ToolCall(ToolStep[_Result]):
 
     def on_unstorable(self, error: StateError) -> _Result:
         return self.on_error(ToolError(f"The tool ran, but its result is unusable: {error}"))
+
+    def on_halt(self) -> _Result | None:
+        return self.on_error(ToolError(WITHHELD)) if self.was_withheld else None
 
     def on_stored(self, result: _Result) -> None:
         self._take(result)
@@ -216,8 +296,7 @@ async def run_round(
         except Paused:
             # The later calls keep their order, but a person can decide on them all at once.
             for later in map(call_at, range(index + 1, len(requests))):
-                with suppress(Paused, ToolError):
-                    later.approved_arguments(await later.find_tool())
+                await later.ask_ahead()
             raise
         scope.state.extend(call.writes)
     return calls

@@ -28,6 +28,7 @@ class Status(StrEnum):
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    BLOCKED = "blocked"
     STALLED = "stalled"
     FORKED = "forked"
 

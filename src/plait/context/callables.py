@@ -2,15 +2,15 @@
 
 import functools
 import inspect
+import types
 import typing
 from collections.abc import Callable
-from types import CoroutineType
 from typing import Any
 
 
 async def resolve(value: Any) -> Any:
     """What a function that may be sync or async returned."""
-    return await value if type(value) is CoroutineType or inspect.isawaitable(value) else value
+    return await value if type(value) is types.CoroutineType or inspect.isawaitable(value) else value
 
 
 def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,7 +40,10 @@ def annotations_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def names_class(annotation: Any, kind: type) -> bool:
-    """Whether an annotation, resolved or not, is `kind` or `kind | None`."""
+    """Whether an annotation, resolved or not, is `kind` or `kind | None`, with or without type arguments."""
     if isinstance(annotation, str):
-        return annotation.removesuffix(" | None").rpartition(".")[2] == kind.__name__
-    return annotation is kind or annotation == kind | None
+        return annotation.removesuffix(" | None").partition("[")[0].rpartition(".")[2] == kind.__name__
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        others = [member for member in typing.get_args(annotation) if member is not type(None)]
+        return len(others) == 1 and names_class(others[0], kind)
+    return (typing.get_origin(annotation) or annotation) is kind

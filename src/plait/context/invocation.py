@@ -1,8 +1,10 @@
 """The view of a run that a user's node, agent or tool gets."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, overload
+
+from typing_extensions import TypeVar
 
 from plait.context.memory import memory_of
 from plait.context.once import once
@@ -12,14 +14,19 @@ from plait.runtime.context import Scope
 from plait.sessions import Session
 from plait.sessions.keys import STATE_KEY_USER_INPUT
 from plait.sessions.session import summary
+from plait.sessions.snapshot import CopyOnReadList
 from plait.types import as_content
 
 if TYPE_CHECKING:
     from plait.memory import AgentMemory
 
 
-class InvocationContext:
-    """Who and what a run is for, and its means to do something only once."""
+D = TypeVar("D", default=Any, covariant=True)
+T = TypeVar("T")
+
+
+class InvocationContext(Generic[D]):
+    """Who and what a run is for, and its means to do something only once. `D` is the type of `deps`."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -43,6 +50,12 @@ class InvocationContext:
     def invocation_id(self) -> str:
         """The turn's id. It stays the same through pauses and resumes."""
         return self._scope.run.head.invocation_id
+
+    @property
+    def deps(self) -> D:
+        """What the Runner's `deps` factory gave for this run, or `None` if it has no factory."""
+        deps: D = self._scope.run.deps()
+        return deps
 
     @property
     def branch(self) -> str | None:
@@ -70,7 +83,11 @@ class InvocationContext:
         ]
         session = summary(writer.row, writer.head)
         return replace(
-            session, status="running", state=scope.run.state(), events=events, event_count=writer.event_count
+            session,
+            status="running",
+            state=scope.run.state(),
+            events=CopyOnReadList(events),
+            event_count=writer.event_count,
         )
 
     @property
@@ -86,6 +103,10 @@ class InvocationContext:
         """The memory of this agent and this run's user."""
         return memory_of(self._scope)
 
+    @overload
+    async def once(self, name: str, action: Callable[[], Awaitable[T]]) -> T: ...
+    @overload
+    async def once(self, name: str, action: Callable[[], T]) -> T: ...
     async def once(self, name: str, action: Callable[[], Any]) -> Any:
         """Call `action` and store its result, which is returned instead whenever this code runs again.
 

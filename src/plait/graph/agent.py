@@ -80,6 +80,10 @@ class GraphAgent(BaseAgent):
             if may_return_command(f)
         ]
 
+    def _loops(self) -> Iterator[tuple[str, Any]]:
+        for spec in self.graph._plan.nodes.values():
+            yield from spec.node.loops(spec.name)
+
     def _toolsets(self) -> Iterator[BaseToolset]:
         for spec in self.graph._plan.nodes.values():
             yield from spec.node.toolsets()

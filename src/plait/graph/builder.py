@@ -26,6 +26,7 @@ from plait.graph.plan import NodeConfig, NodeSpec, Plan
 from plait.graph.routing import PathMap, Router
 from plait.graph.schema import StateSchema
 from plait.graph.state import State
+from plait.middleware import Middleware
 from plait.models import Model
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.writer import Durability
@@ -81,6 +82,8 @@ class CompiledStateGraph:
         # A function node's own annotation names what a `Send` may bring it.
         functions = [spec.node for spec in plan.nodes.values() if isinstance(spec.node, FunctionNode)]
         named = [*plan.schema.hints.values(), *(node.action.state_annotation() for node in functions)]
+        loops = [loop for spec in plan.nodes.values() for _, loop in spec.node.loops(spec.name)]
+        named += [loop.output_type for loop in loops]
         self._allowed = Allowlist(None if plan.schema.open else named)
         self._engine = Engine(plan, lambda *task: NodeExecution(*task).run())
 
@@ -122,6 +125,8 @@ class StateGraph:
         history_limit: int | None = None,
         memory: bool = False,
         tool_choice: str = "auto",
+        output_key: str | None = None,
+        middleware: Sequence[Middleware] | None = None,
         **options: Unpack[NodeOptions],
     ) -> Self:
         """Add a model that answers `user_input`, after up to `max_tool_iterations` rounds of tool calls.
@@ -130,7 +135,8 @@ class StateGraph:
         `history_limit` drops the oldest turns, whole, until at most that many messages are sent; the
         current turn is never cut. `memory` recalls before the call, and adds tools to remember, recall
         and forget. `tool_choice` is `"auto"`, `"none"`, or for the first reply alone `"required"` or a
-        tool's name.
+        tool's name. `output_key` names a state key that gets the answer: its text, or with an
+        `output_schema` its validated object. `middleware` goes inside the runner's.
         """
 
         def node() -> Node:
@@ -145,6 +151,8 @@ class StateGraph:
                 history_limit=history_limit,
                 memory=memory,
                 tool_choice=tool_choice,
+                output_key=output_key,
+                middleware=middleware,
             )
             return LlmNode(loop)
 

@@ -14,7 +14,7 @@ from langgraph.types import Command, TimeoutPolicy
 from plait import telemetry
 from plait.context.callables import resolve
 from plait.context.invocation import context_for
-from plait.errors import GraphError, LimitExceeded, describe, rebuilt
+from plait.errors import Blocked, GraphError, LimitExceeded, describe, rebuilt
 from plait.events import ExecutionPhase, node_event
 from plait.graph import node_result, policies
 from plait.graph.callbacks import NodeCallbackContext, combined
@@ -106,13 +106,15 @@ class NodeExecution:
                     raise
                 error = raised
             self.scope.attempt.fail()
+            if isinstance(cause := cause_of(error), Blocked):
+                run.halt(self.path, cause)
             if not run.halted_within(self.path):
                 self._discard_provisional()
             run.withdraw_interrupts(self.path)
             self._report(ExecutionPhase.ERROR, error=error)
             if run.halted_within() or run.is_stopping:
                 raise error
-            delay = policies.retry_delay(spec.retry, cause_of(error), self.attempts)
+            delay = policies.retry_delay(spec.retry, cause, self.attempts)
             if delay is None:
                 return await self._handle(error)
             await asyncio.sleep(delay)
@@ -206,6 +208,8 @@ class NodeExecution:
         tree = done.encode(self.codec, combined=self.spec.node.node_type != "function")
         self.journal.put(self.step_path, node_result.PREFIX + self.segment, tree)
         graph.run.note_progress()
+        if self.place is not None and done.answer:
+            graph.note_sent_answer(done)
         # A nested graph's state is not the session's.
         delta = {} if graph.parent else {key: self.codec.decode(item) for _, key, item in tree["writes"][1:]}
         self._report(ExecutionPhase.COMPLETE, delta)

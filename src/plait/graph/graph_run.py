@@ -1,7 +1,9 @@
 """One graph being run, be it the root or nested in a node."""
 
 import asyncio
+import logging
 import time
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -26,6 +28,9 @@ from plait.runtime.state import Write
 from plait.runtime.step import GRACE_SECONDS
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.sessions.snapshot import Snapshot
+from plait.types import Content
+
+logger = logging.getLogger(__name__)
 
 
 class GraphRun:
@@ -44,6 +49,7 @@ class GraphRun:
         # Keys that the schema doesn't declare. Nodes may read them.
         self.extras: dict[str, Any] = {}
         self._paused = self._failed = False
+        self._sent_answers: Counter[tuple[int, str]] = Counter()
 
     @property
     def state(self) -> dict[str, Any]:
@@ -55,6 +61,17 @@ class GraphRun:
 
     def note_failure(self) -> None:
         self._failed = True
+
+    def note_sent_answer(self, done: NodeResult) -> None:
+        """Warn once if several `Send`s to a node have no result but an answer, of which only the last is kept."""
+        if not done.goto and all(key in BUILT_IN for key, _ in done.writes):
+            self._sent_answers[place := (self.checkpoints.step, done.node)] += 1
+            if self._sent_answers[place] == 2:
+                logger.warning(
+                    "Several Sends to %r each overwrite the last one's answer. To keep them all, write to a state "
+                    "key that has a reducer, as with output_key=.",
+                    done.node,
+                )
 
     def is_failing(self) -> bool:
         return self._failed or bool(self.parent and self.parent.attempt.is_failing())
@@ -133,16 +150,19 @@ class GraphRun:
         ]
         return sorted((done for done in found if done.stage != "parent"), key=lambda done: done.order)
 
-    def apply_unfinished_step(self, *, with_messages: bool = False) -> None:
+    def apply_unfinished_step(self, *, with_messages: bool = False, reply: Content | None = None) -> None:
         """Put in the state what the finished nodes of an unfinished step wrote.
 
-        `with_messages` adds to the history what the other nodes had done, such as their tool calls.
+        `with_messages` adds to the history what the other nodes had done, such as their tool calls,
+        and `reply` goes after that.
         """
         finished, step = self.finished(), self.checkpoints.step_path
         writes = [write for done in finished for write in self.channel_writes(done)]
         skipped = [f"{step}/{done.segment}" for done in finished]
         if with_messages and (left := unfinished_messages(self.run, self.checkpoints.values, step, skipped)):
             writes.append((STATE_KEY_MESSAGES, left))
+        if reply:
+            writes.append((STATE_KEY_MESSAGES, [reply]))
         changes: dict[str, Any] = {}
         for key, several in as_update(writes).items():
             # Writes that can't be merged are why the run failed, which has been reported.

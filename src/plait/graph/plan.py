@@ -121,6 +121,11 @@ class Plan:
         for name, spec in self.nodes.items():
             try:
                 spec.node.check(self.nodes)
+                for key in () if self.schema.open else spec.node.output_keys():
+                    if key not in self.schema.hints:
+                        raise GraphError(
+                            f"The state has no key {key!r} for its output_key. {suggest(key, self.schema.hints)}"
+                        )
             except GraphError as error:
                 raise GraphError(f"Node {name!r}: {error}") from None
         if not (unreachable := self._unreachable(edges)):

@@ -1,5 +1,6 @@
 """The outermost graph, as the runtime's driver starts, resumes and ends it."""
 
+from contextlib import suppress
 from typing import Any
 
 from plait.agents import BaseAgent
@@ -11,9 +12,11 @@ from plait.graph.builder import around
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.graph_run import GraphRun
 from plait.graph.resuming import check_resumable
+from plait.jsonable import as_text
 from plait.runtime.run import Run
+from plait.schemas import Mismatch
 from plait.sessions.history import check_fork_has_work
-from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
+from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_STRUCTURED, STATE_KEY_USER_INPUT
 from plait.sessions.snapshot import Snapshot
 from plait.types import Content, as_content
 
@@ -40,7 +43,7 @@ class RootRun:
         self._last_state: dict[str, Any] = {}
 
     def state(self) -> dict[str, Any]:
-        return Snapshot(self._checkpoints.state, self._schema.growing)
+        return Snapshot(self._checkpoints.state or self._last_state, self._schema.growing)
 
     async def load_state(self) -> None:
         if self._writer.head.journaled:
@@ -77,5 +80,20 @@ class RootRun:
             event.content, event.author = as_content(text, "model"), source.author
             event.interrupted = source.truncated
 
-    def apply_unfinished_step(self, *, with_messages: bool) -> None:
-        self._graph.apply_unfinished_step(with_messages=with_messages)
+    def output(self) -> Any:
+        text, source = self._graph.answer() or ("", None)
+        if not (source and source.structured and (spec := self._graph.plan.nodes.get(source.node))):
+            return None
+        for author, loop in spec.node.loops(spec.name):
+            if author == source.author and loop.schema:
+                # An `after_node` callback may have replaced the text.
+                for candidate in (
+                    text,
+                    as_text(self._checkpoints.state[STATE_KEY_NODE_STRUCTURED].get(source.node)),
+                ):
+                    with suppress(Mismatch):
+                        return loop.output_of(candidate)
+        return None
+
+    def apply_unfinished_step(self, *, with_messages: bool, reply: Content | None) -> None:
+        self._graph.apply_unfinished_step(with_messages=with_messages, reply=reply)

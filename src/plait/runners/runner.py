@@ -1,18 +1,22 @@
 """The public face of running."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING, Self
 from weakref import WeakSet
 
 from plait.agents import BaseAgent
+from plait.agents.hooks import checked_middleware, hooks, screen_input
 from plait.errors import InvalidArgument, ResumeError
 from plait.events import Event, new_id
 from plait.graph.root import RootGraph
+from plait.middleware import Middleware
 from plait.runtime.app import App
 from plait.runtime.budget import Limits
 from plait.runtime.cancel import cancel
+from plait.runtime.deps import DepsFactory
 from plait.runtime.driver import Driver
 from plait.runtime.request import Submission
 from plait.runtime.result import RunResult
@@ -35,6 +39,9 @@ class Runner:
     If a process dies, its sessions are free `lease_seconds` later. A graph stops with an error after
     `max_steps` steps in one run, and a turn before the model call that follows `max_model_calls` calls
     or `max_tokens` tokens.
+
+    `middleware` covers every agent at any depth, the first outermost. `deps` is called with the `RunIds` of
+    each run, and gives `ctx.deps`: a value, an awaitable, or an async context manager that lasts for the run.
     """
 
     def __init__(
@@ -48,6 +55,8 @@ class Runner:
         max_steps: int = 200,
         max_model_calls: int | None = None,
         max_tokens: int | None = None,
+        middleware: Sequence[Middleware] | None = None,
+        deps: DepsFactory | None = None,
     ) -> None:
         check_id("app_name", app_name)
         if not isinstance(agent, BaseAgent):
@@ -63,7 +72,17 @@ class Runner:
         if not (isinstance(lease_seconds, int | float) and 0 < lease_seconds <= 86400):
             raise InvalidArgument(f"lease_seconds must be above 0 and at most a day, not {lease_seconds!r}.")
         self.app_name, self.agent, self.session_service = app_name, agent, session_service
-        settings = Settings(Limits(max_steps, max_model_calls, max_tokens), lease_seconds, memory)
+        if not (deps is None or callable(deps)):
+            raise InvalidArgument(
+                f"deps must be a function that makes a run's dependencies, not {type(deps).__name__}. "
+                "For one shared value, pass lambda ids: value."
+            )
+        limits, middleware = (
+            Limits(max_steps, max_model_calls, max_tokens),
+            checked_middleware(middleware, of_runner=True),
+        )
+        on_input = partial(screen_input, found) if (found := hooks(middleware, "on_input")) else None
+        settings = Settings(limits, lease_seconds, memory, deps, middleware, on_input)
         self._app = App(app_name, RootGraph(agent), session_service, settings)
         _RUNNERS.add(self)
 

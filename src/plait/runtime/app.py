@@ -35,8 +35,11 @@ class Execution(Protocol):
     def fill_answer(self, event: Event) -> None:
         """Put the turn's answer, if it has one, in its last event."""
 
-    def apply_unfinished_step(self, *, with_messages: bool) -> None:
-        """Keep in the state what was done in a step that didn't finish."""
+    def output(self) -> Any:
+        """The answer as an instance of its agent's output schema, or `None`."""
+
+    def apply_unfinished_step(self, *, with_messages: bool, reply: Content | None) -> None:
+        """Keep in the state what was done in a step that didn't finish, and then add `reply` to the history."""
 
 
 class Program(Protocol):

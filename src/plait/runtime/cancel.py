@@ -68,7 +68,7 @@ class _Outcomes:
         events = await self._sessions.get_events(**self._key._asdict(), after=self._seen)
         self._seen += len(events)
         self._found.update(event.outcome for event in events)
-        return bool(self._found & {"cancelled", "completed", "failed"})
+        return bool(self._found & {"cancelled", "completed", "failed", "blocked"})
 
 
 async def _cancel_idle(app: App, key: SessionKey, outcomes: _Outcomes) -> bool:

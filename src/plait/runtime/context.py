@@ -24,8 +24,12 @@ Listener = Callable[[Event], None]
 current_scope: ContextVar["Scope | None"] = ContextVar("plait_scope", default=None)
 
 
-class Paused(BaseException):
-    """Unwinds a node that waits for an answer. It is no `Exception`, so that no handler takes it for one."""
+class Unwind(BaseException):
+    """Passes through a user's code on Plait's behalf. It is no `Exception`, so that no handler takes it for one."""
+
+
+class Paused(Unwind):
+    """Unwinds a node that waits for an answer."""
 
 
 class Reported(Event):
@@ -46,6 +50,8 @@ class Actor(NamedTuple):
     shares_history: bool = True
     # Whether the events here may quote private memory.
     private: bool = False
+    # The agent's own middleware, which goes inside the runner's.
+    middleware: tuple[Any, ...] = ()
 
     @property
     def speaker(self) -> str:
@@ -163,11 +169,10 @@ class Scope:
         path = f"{self.path}/{segment}"
         return Scope(self.run, self.attempt, self.values, path, who, local, self, idempotency_path)
 
-    def with_privacy(self, private: bool) -> "Scope":
-        """This place, with its events marked as private to its agent, or not."""
-        if private == self.actor.private:
+    def with_actor(self, **changes: Any) -> "Scope":
+        """This place and its state, with other fields of `Actor`."""
+        if (actor := self.actor._replace(**changes)) == self.actor:
             return self
-        actor = self.actor._replace(private=private)
         return Scope(self.run, self.attempt, self.values, self.path, actor, self.state, self)
 
     def innermost(self) -> "Scope":
@@ -263,6 +268,10 @@ class Scope:
     def begin_reply(self) -> None:
         """Note that what is streamed here from now on is a model's reply."""
         self.attempt._streams[self.path] = (self, [], True)
+
+    def forget_stream(self) -> None:
+        """Never store what was streamed here, even if it doesn't come whole."""
+        self.attempt._streams.pop(self.path, None)
 
     def streamed_text(self) -> str:
         """What was streamed here since the last whole message."""

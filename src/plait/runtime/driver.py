@@ -12,6 +12,7 @@ from langgraph.runtime import RunControl
 
 from plait import telemetry
 from plait.errors import (
+    Blocked,
     InvalidArgument,
     PlaitError,
     ResumeError,
@@ -20,8 +21,9 @@ from plait.errors import (
     StorageError,
     describe,
 )
-from plait.events import USER, Event, LongRunningEvent, Outcome, Piece
+from plait.events import USER, Event, LongRunningEvent, Outcome, Piece, new_id
 from plait.runtime.app import App, Execution
+from plait.runtime.deps import Deps
 from plait.runtime.failures import NodeFailed, cause_of, contained, private_to
 from plait.runtime.inbox import Inbox, Work, next_work, receipt_record
 from plait.runtime.interrupts import answer_key
@@ -31,6 +33,7 @@ from plait.runtime.run import Run
 from plait.sessions.head import Head
 from plait.sessions.snapshot import detached
 from plait.sessions.writer import Item, SessionWriter
+from plait.types import UsageMetadata, as_content
 
 logger = logging.getLogger(__name__)
 
@@ -137,39 +140,76 @@ class Driver:
         )
 
     async def _run(self, on_begin: Callable[[], None] | None) -> None:
-        program, settings = self._program, self._app.settings
-        # Queued work doesn't bring back a session that has just been deleted.
-        create = self._submission.is_new_turn and self._work is None
-        async with self._app.leases.hold(
-            self.key, program.allowed, settings.lease_seconds, create=create
-        ) as writer:
-            self._writer = writer
-            writer.attach(self._deliver, self.stop)
-            run = Run(writer, settings, self._control, lambda: execution.state())
-            execution: Execution = program.open(run)
-            with contained:
-                if not await self._accept(writer, execution):
-                    return
+        settings, submission = self._app.settings, self._submission
+        deps = Deps(settings.deps, self.key)
+        try:
+            if self._work is None:
+                self._submission = await submission.screen(settings, self.key, deps)
+            elif settings.on_input and submission.is_new_turn and not submission.screened:
+                raise InvalidArgument(
+                    "The message was sent by a process whose Runner has no on_input middleware, and this worker's "
+                    "has. Give both the same middleware."
+                )
+            # Queued work doesn't bring back a session that has just been deleted.
+            create = submission.is_new_turn and self._work is None
+            lease = self._app.leases.hold(
+                self.key, self._program.allowed, settings.lease_seconds, create=create
+            )
+            async with lease as self._writer:
+                await self._run_leased(self._writer, deps, on_begin)
+        finally:
+            await deps.close()
+
+    async def _run_leased(
+        self, writer: SessionWriter, deps: Deps, on_begin: Callable[[], None] | None
+    ) -> None:
+        writer.attach(self._deliver, self.stop)
+        run = Run(writer, self._app.settings, self._control, lambda: execution.state(), lambda: deps.value)
+        execution: Execution = self._program.open(run)
+        with contained:
+            if not await self._accept(writer, execution):
+                return
+        is_blocked = self._submission.blocked is not None
+        if is_blocked:
+            result = await self._block_input(writer, execution)
+        else:
             writer.set_status("running")
-            # The message or the answers are on record before any node acts on them.
-            await writer.commit()
-            self.after = writer.row.event_count
-            if on_begin:
-                on_begin()
-            writer.set_durability(program.durability)
-            with self._span(writer) as span:
-                outcome, error = await self._execute(execution)
-                writer.begin_closing()
-                try:
-                    result = self._conclude(run, execution, outcome, error)
-                    await writer.release()
-                    self.result = result
-                except StorageError as failure:
-                    self._report_outage(writer, failure)
-                end = self._ending[0]
-                span.set({"plait.run.status": end.outcome})
-                if end.error_code:
-                    span.fail(end.error_code, end.error_message or "")
+        # The message or the answers are on record before any node acts on them.
+        await (writer.release() if is_blocked else writer.commit())
+        self.after = writer.row.event_count
+        if on_begin:
+            on_begin()
+        if is_blocked:
+            self.result = result
+            return
+        writer.set_durability(self._program.durability)
+        with self._span(writer) as span:
+            outcome, error = await self._execute_with(deps, execution)
+            writer.begin_closing()
+            try:
+                result = self._conclude(run, execution, outcome, error)
+                await writer.release()
+                self.result = result
+            except StorageError as failure:
+                self._report_outage(writer, failure)
+            end = self._ending[0]
+            span.set({"plait.run.status": end.outcome})
+            if end.error_code:
+                span.fail(end.error_code, end.error_message or "")
+
+    async def _block_input(self, writer: SessionWriter, execution: Execution) -> RunResult:
+        """Store only the reply to a blocked message. A turn that is paused or stalled stays as it is."""
+        head, turn = writer.head, self._submission.invocation_id or new_id()
+        await execution.load_state()
+        if not (writer.row.waiting or writer.row.status == "running"):
+            head.begin_turn(turn)
+            writer.clear_journal()
+            writer.set_status("blocked")
+        reply = as_content(self._submission.blocked, "model")
+        end = Event(invocation_id=turn, author=self._program.name, outcome="blocked", content=reply)
+        writer.record(end, deliver=False)
+        self._ending = [end]
+        return result_of(end, self.key.session_id, [], UsageMetadata(), execution.state())
 
     async def _accept(self, writer: SessionWriter, execution: Execution) -> bool:
         """Put the submission in the next commit, after all the checks. False if there is nothing to run."""
@@ -183,8 +223,9 @@ class Driver:
             writer.put(*receipt_record(key, writer.row.event_count))
         if work and work.is_takeover:
             return await self._take_over(writer, execution)
-        await self._open_turn(writer, execution)
-        head.takeovers = 0
+        if self._submission.blocked is None:
+            await self._open_turn(writer, execution)
+            head.takeovers = 0
         if work and work.queued:
             writer.delete([work.queued])
         if work and work.expired:
@@ -247,6 +288,24 @@ class Driver:
         }
         return telemetry.span(f"invoke_agent {self._program.name}", about)
 
+    async def _execute_with(self, deps: Deps, execution: Execution) -> tuple[Outcome, Exception | None]:
+        """A failure to open or to close the dependencies fails the run, which can be resumed."""
+        outcome: Outcome = "failed"
+        error = None
+        try:
+            if not self._stopped_as:
+                await deps.open()
+            outcome, error = await self._execute(execution)
+            await deps.close(error and cause_of(error))
+        except Exception as failure:
+            if outcome in ("cancelled", "stalled") or error:
+                logger.error(
+                    "Closing the deps of session %r failed: %s", self.key.session_id, describe(failure)
+                )
+            else:
+                return "failed", failure
+        return outcome, error
+
     async def _execute(self, execution: Execution) -> tuple[Outcome, Exception | None]:
         async def execute() -> bool:
             with contained:
@@ -284,16 +343,21 @@ class Driver:
         writer, head = run.writer, run.head
         if writer.failure:
             raise writer.failure
+        reply = None
+        if outcome == "failed" and isinstance(block := run.halted_within(), Blocked):
+            outcome, error, reply = "blocked", None, as_content(block.reply, "model")
         end = self._error_event(head, error) if error else self._event(head, outcome=outcome)
         self._ending = stored = [end]
         if outcome == "completed":
             execution.fill_answer(end)
+        else:
+            end.content = reply
+            execution.apply_unfinished_step(with_messages=outcome not in ("paused", "stalled"), reply=reply)
+        if outcome in ("completed", "blocked"):
             end.usage_metadata = head.usage
             head.questions, head.answered = {}, []
             writer.clear_journal()
-        else:
-            execution.apply_unfinished_step(with_messages=outcome in ("failed", "cancelled"))
-        if outcome == "cancelled":
+        elif outcome == "cancelled":
             head.questions = {}
         elif outcome == "paused":
             stored = self._pause(run) or stored
@@ -305,7 +369,8 @@ class Driver:
         for event in stored:
             writer.record(event, deliver=False)
         writer.set_status("running" if outcome == "stalled" else outcome)
-        return result_of(end, self.key.session_id, head.interrupts(), head.usage, execution.state())
+        output = execution.output() if outcome == "completed" else None
+        return result_of(end, self.key.session_id, head.interrupts(), head.usage, execution.state(), output)
 
     def _pause(self, run: Run) -> list[Event]:
         """Make an event for each open interrupt. Gives the new ones: each is stored once, however long it is open."""

@@ -8,7 +8,7 @@ from types import TracebackType
 from langgraph.errors import GraphBubbleUp
 
 from plait.errors import PlaitError, describe
-from plait.runtime.context import Paused
+from plait.runtime.context import Unwind
 
 _OWNER = "_plait_private_to"
 
@@ -39,7 +39,7 @@ class _Contained:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is None or isinstance(error, Exception | Paused | GeneratorExit):
+        if error is None or isinstance(error, Exception | Unwind | GeneratorExit):
             return
         if isinstance(error, asyncio.CancelledError):
             if (task := asyncio.current_task()) is None or task.cancelling():

@@ -16,7 +16,7 @@ from plait.sessions.head import INBOX, Head, check_id
 from plait.storage.base import SessionKey, SessionRow, Storage
 
 # Raised only for a message that an older worker must not run. Fields that it doesn't know are ignored.
-_FORMAT = 1
+_FORMAT = 2
 _RECEIPTS = "receipt/"
 _REFUSALS = "refused/"
 # Place 0 is for a submission that found the session free. It goes before the queue, and through a pause.
@@ -57,13 +57,15 @@ class Inbox:
             stored, blobs = unpack(data), Blobs()
             if stored["format"] > _FORMAT:
                 raise StorageError("This message was sent by a newer release of Plait. Upgrade the worker.")
-            blobs.trees = stored["blobs"]
+            blobs.trees, codec = stored["blobs"], Codec(Allowlist(), blobs)
             return Submission(
                 user_id=user_id,
                 session_id=session_id,
-                message=Codec(Allowlist(), blobs).decode(stored["message"]),
+                message=codec.decode(stored["message"]),
                 abandon=stored["abandon"],
                 idempotency_key=stored["key"],
+                screened=stored.get("screened", False),
+                blocked=codec.decode(stored.get("blocked")),
             )
         return None
 
@@ -82,7 +84,7 @@ class Inbox:
         """Discard a queued message that can't be run, and keep the reason for its sender."""
         reason = {
             "kind": "resume" if isinstance(error, ResumeError) else "other",
-            "message": describe(error).encode(errors="replace").decode(),
+            "message": describe(error),
         }
         await self.storage.amend(self.key, _REFUSALS + name.rpartition("/")[2], pack(reason))
         await self.discard(name)
@@ -103,10 +105,13 @@ def queued_record(submission: Submission, idempotency_key: str, queue: list[str]
     """The name and bytes of a submission's record. One that asks to be queued goes behind `queue`."""
     last = int(queue[-1].split("/")[1]) if queue else 0
     place = last + 1 if submission.queue else 0
-    blobs = Blobs()
+    codec = Codec(Allowlist(), blobs := Blobs())
     stored = {
-        "format": _FORMAT,
-        "message": Codec(Allowlist(), blobs).encode(submission.message, "The message"),
+        # An older worker would skip the middleware of a screened message.
+        "format": _FORMAT if submission.screened else 1,
+        "message": codec.encode(submission.message, "The message"),
+        "screened": submission.screened,
+        "blocked": codec.encode(submission.blocked, "The reply"),
         "blobs": blobs.trees,
         "abandon": submission.abandon,
         "key": idempotency_key,

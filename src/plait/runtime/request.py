@@ -6,16 +6,25 @@ from typing import Any, Self
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from plait.errors import InvalidArgument, ResumeError, SessionNotFound
+from plait.errors import Blocked, InvalidArgument, ResumeError, RunFailed, SessionNotFound, describe
 from plait.events import INTERRUPT_FUNCTION, USER
 from plait.limits import MAX_MESSAGE_PARTS
+from plait.runtime.deps import Deps, InputContext
+from plait.runtime.failures import contained
+from plait.runtime.run import Settings
 from plait.schemas import Mismatch, Schema
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs
 from plait.sessions.codec import Codec
 from plait.sessions.head import Head, OpenInterrupt, check_id
-from plait.storage.base import SessionRow
+from plait.storage.base import SessionKey, SessionRow
 from plait.types import Content, FunctionResponse, Part, as_content
+
+_FINISHED = {
+    "new": "it has had no message",
+    "completed": "its last run completed",
+    "blocked": "its last turn was blocked",
+}
 
 
 class NothingToResume(ResumeError, SessionNotFound):
@@ -38,6 +47,9 @@ class Submission:
 
     With `queue`, a message waits for a busy or paused session. Submissions to one session with the same
     `idempotency_key` run once. `invocation_id` names a new turn.
+
+    A message is `screened` once the `on_input` hooks have seen it. If one of them blocked it, there is no
+    `message` any more, and `blocked` has the hook's reply.
     """
 
     user_id: str
@@ -47,10 +59,12 @@ class Submission:
     queue: bool = False
     idempotency_key: str | None = None
     invocation_id: str | None = None
+    screened: bool = False
+    blocked: str | None = None
 
     @property
     def is_new_turn(self) -> bool:
-        return self.message is not None and not self.message.get_function_responses()
+        return self.blocked is not None or bool(self.message and not self.message.get_function_responses())
 
     def checked(self) -> Self:
         """This submission with a copy of its message, which is known to be storable and of one kind."""
@@ -78,11 +92,30 @@ class Submission:
         message.role, message.author = "user", USER
         return replace(self, message=message)
 
+    async def screen(self, settings: Settings, key: SessionKey, deps: Deps) -> Self:
+        """This submission as the `on_input` hooks leave it. Raises `RunFailed` if one of them fails."""
+        if self.screened or not (settings.on_input and self.message and self.is_new_turn):
+            return self
+        try:
+            with contained:
+                await deps.open()
+                message = await settings.on_input(InputContext(*key, deps.value), self.message)
+            if message.get_function_responses():
+                raise InvalidArgument("An on_input hook can't turn a message into answers.")
+            return replace(self, message=message, screened=True).checked()
+        except Blocked as block:
+            return replace(self, message=None, blocked=block.reply, screened=True)
+        except Exception as error:
+            raise RunFailed(
+                f"The message could not be checked, and was not stored: {describe(error)}", None, error
+            ) from error
+
     def check_fits(self, row: SessionRow, head: Head) -> list[tuple[OpenInterrupt, dict[str, Any]]]:
         """Raise `ResumeError` unless the session can take this now. Gives each answer with its interrupt."""
+        if self.blocked is not None:
+            return []
         if self.message is None:
-            if row.status in ("new", "completed"):
-                why = "it has had no message" if row.status == "new" else "its last run completed"
+            if why := _FINISHED.get(row.status):
                 raise ResumeError(f"Session {self.session_id!r} has nothing to resume: {why}.")
             return []
         if self.is_new_turn and head.questions and not self.abandon:

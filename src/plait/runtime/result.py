@@ -11,6 +11,9 @@ from plait.types import UsageMetadata
 class RunResult:
     """`text` is the answer of a completed run, and otherwise empty; `truncated` if the token limit cut it.
 
+    A blocked run's `text` is its middleware's reply. `output` is the answer as an instance of the
+    answering agent's `output_schema`, if it has one.
+
     `interrupts` are the open ones of a paused run. `usage` is that of the whole turn so far. `error` says
     why a run failed, where a call returns such a result and doesn't raise `RunFailed`.
     """
@@ -24,10 +27,16 @@ class RunResult:
     session_id: str
     invocation_id: str
     error: str | None = None
+    output: Any = None
 
 
 def result_of(
-    end: Event, session_id: str, interrupts: list[Interrupt], usage: UsageMetadata, state: dict[str, Any]
+    end: Event,
+    session_id: str,
+    interrupts: list[Interrupt],
+    usage: UsageMetadata,
+    state: dict[str, Any],
+    output: Any = None,
 ) -> RunResult:
     """The result of the run whose outcome the event `end` reports."""
     assert end.outcome is not None
@@ -41,4 +50,5 @@ def result_of(
         session_id=session_id,
         invocation_id=end.invocation_id,
         error=end.error_message,
+        output=output,
     )

@@ -1,17 +1,19 @@
 """What all the code of one run shares."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from langgraph.runtime import RunControl
 
 from plait import telemetry
+from plait.errors import Blocked
 from plait.runtime.budget import Budget, Limits
 from plait.sessions.blobs import digest
 from plait.sessions.head import OpenInterrupt
 from plait.sessions.writer import SessionWriter
+from plait.types import Content
 
 if TYPE_CHECKING:
     from plait.memory import MemoryStore
@@ -24,12 +26,17 @@ class Settings:
     limits: Limits
     lease_seconds: float
     memory: "MemoryStore | None"
+    deps: Callable[[Any], Any] | None = None
+    middleware: tuple[Any, ...] = ()
+    # All the middleware's `on_input` hooks as one, if there are any.
+    on_input: Callable[[Any, Content], Awaitable[Content]] | None = None
 
 
 class Run:
     """One stretch of a turn: from its start or a resume, to its end or a pause.
 
-    `control` is how its graphs are drained, and `state` gives the session's state as of the last step.
+    `control` is how its graphs are drained. `state` gives the session's state as of the last step, and
+    `deps` the run's dependencies.
     """
 
     def __init__(
@@ -38,8 +45,10 @@ class Run:
         settings: Settings,
         control: RunControl,
         state: Callable[[], dict[str, Any]],
+        deps: Callable[[], Any],
     ) -> None:
         self.writer, self.settings, self.control, self.state = writer, settings, control, state
+        self.deps = deps
         self.is_traced = telemetry.is_on()
         self.head, self.key, self.journal = writer.head, writer.key, writer.journal
         self.budget = Budget(settings.limits, self.head)
@@ -64,7 +73,8 @@ class Run:
 
     def halt(self, path: str, error: Exception) -> Exception:
         """End the run with `error`, which arose at `path`, whatever code around that place catches it."""
-        self._halts.append((path, error))
+        # A block is the run's outcome, whatever else it has led to.
+        self._halts.insert(0 if isinstance(error, Blocked) else len(self._halts), (path, error))
         return error
 
     def halted_within(self, path: str = "") -> Exception | None:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar, final
 
-from plait.errors import StateError
+from plait.errors import Blocked, StateError
 from plait.runtime.context import Paused, Scope
 from plait.runtime.failures import cause_of, contained, is_failure
 
@@ -61,6 +61,10 @@ class Step(ABC, Generic[T]):
         """The result to store in place of one that can't be."""
         return self.on_error(error)
 
+    def on_halt(self) -> T | None:
+        """The result to store if an error ends the whole run here, for a step that must not act again."""
+        return None
+
     def on_stored(self, result: T) -> None:
         """Report the result. What this emits is committed together with it."""
 
@@ -91,37 +95,39 @@ class Step(ABC, Generic[T]):
             return await self.act(*args)
 
     async def _execute(self) -> None:
+        run, error = self.scope.run, None
         try:
             with contained:
                 result = await self.perform()
-        except Exception as error:
-            if not is_failure(error):
+        except Exception as raised:
+            if not is_failure(raised):
                 raise
-            self._raise_if_ending(error)
-            result = self.on_error(error)
-        else:
-            self._raise_if_ending(None)
+            error = raised
+            if isinstance(cause := cause_of(error), Blocked):
+                run.halt(self.path, cause)
+        # A lost lease, a spent budget and a pause are never a step's result, even if its code caught them.
+        if run.writer.failure:
+            raise run.writer.failure
+        if halt := run.halted_within(self.path):
+            if (last := self.on_halt()) is not None:
+                await self._store(last)
+            raise error if error and cause_of(error) is halt else halt
+        if self.scope.attempt.is_paused and run.interrupts_within(self.path):
+            raise Paused
+        await self._store(self.on_error(error) if error else result)
+
+    async def _store(self, result: T) -> None:
+        run = self.scope.run
         try:
             self.scope.save(self.key, result, self.what, bounded=self.bounded)
         except StateError as error:
             self.scope.save(self.key, result := self.on_unstorable(error), self.what)
         self.on_stored(result)
-        run = self.scope.run
         run.note_progress()
         if self.has_effects:
             await run.writer.commit()
         else:
             run.writer.commit_after_linger()
-
-    def _raise_if_ending(self, error: Exception | None) -> None:
-        """A lost lease, a spent budget and a pause are never a step's result, even if its code caught them."""
-        run = self.scope.run
-        if run.writer.failure:
-            raise run.writer.failure
-        if halt := run.halted_within(self.path):
-            raise error if error and cause_of(error) is halt else halt
-        if self.scope.attempt.is_paused and run.interrupts_within(self.path):
-            raise Paused
 
 
 class _Call(Step[list[Any]]):

@@ -84,7 +84,7 @@ class Question(BaseModel):
 class RunReply(BaseModel):
     """`error` is there only if the run failed, and `truncated` if the token limit cut the text."""
 
-    status: Literal["completed", "paused", "failed", "cancelled"]
+    status: Literal["completed", "paused", "failed", "cancelled", "blocked"]
     text: str
     interrupts: list[Question]
     usage: UsageMetadata

@@ -11,7 +11,15 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from plait.errors import InvalidArgument, PlaitError, ResumeError, SessionBusy, SessionNotFound, StorageError
+from plait.errors import (
+    InvalidArgument,
+    PlaitError,
+    ResumeError,
+    RunFailed,
+    SessionBusy,
+    SessionNotFound,
+    StorageError,
+)
 from plait.jsonable import jsonable
 from plait.workers import Overloaded, Unavailable
 
@@ -21,9 +29,10 @@ logger = logging.getLogger(__name__)
 _CODES = {status.value: status.name.lower() for status in HTTPStatus} | {413: "too_large", 422: "invalid"}
 _KINDS: list[tuple[type[PlaitError], int, str]] = [
     (SessionBusy, 409, "session_busy"),
-    (SessionNotFound, 404, "not_found"),
     (ResumeError, 409, "conflict"),
+    (SessionNotFound, 404, "not_found"),
     (InvalidArgument, 422, "invalid"),
+    (RunFailed, 500, "failed"),
     (Overloaded, 429, "overloaded"),
     (Unavailable, 503, "unavailable"),
     (StorageError, 503, "storage"),
@@ -45,7 +54,7 @@ def refusal(status: int, detail: object, headers: Mapping[str, str] | None = Non
 def classify(error: PlaitError) -> tuple[int, Problem]:
     # What is left are failures of what the server depends on, such as an embedding model.
     status, code = next(((s, c) for kind, s, c in _KINDS if isinstance(error, kind)), (503, "unavailable"))
-    if status == 503:
+    if status >= 500:
         logger.warning("%s", error)
     return status, Problem(code=code, detail=jsonable(str(error)))
 

@@ -64,6 +64,7 @@ async def resume(
     last_event_id: LastEventId = None,
 ) -> RunReply | Response:
     """Go on after a failure, a cancel or a fork."""
+    await api.session(user, session)
     submission = Submission(user_id=user, session_id=session, idempotency_key=idempotency_key)
     return await _submit(submission, api, follow, request, last_event_id)
 

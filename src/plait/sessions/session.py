@@ -9,7 +9,9 @@ from plait.sessions.head import Head
 from plait.storage.base import SessionRow
 from plait.types import UsageMetadata
 
-SessionStatus = Literal["new", "running", "paused", "completed", "failed", "cancelled", "stalled", "forked"]
+SessionStatus = Literal[
+    "new", "running", "paused", "completed", "failed", "cancelled", "stalled", "forked", "blocked"
+]
 
 
 @dataclass(kw_only=True, slots=True)

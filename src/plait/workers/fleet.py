@@ -9,6 +9,7 @@ from plait.events import new_id
 from plait.runners import Runner
 from plait.runners.runner import app_of
 from plait.runtime.cancel import cancel
+from plait.runtime.deps import Deps
 from plait.runtime.inbox import Inbox, Work, due_message
 from plait.runtime.request import Submission
 from plait.storage.base import SessionRow
@@ -94,6 +95,11 @@ class Fleet:
         inbox = self._app.inbox(submission.user_id, submission.session_id)
         key = new_id() if submission.idempotency_key is None else submission.idempotency_key
         submission = submission.checked()
+        deps = Deps(self._app.settings.deps, inbox.key)
+        try:
+            submission = await submission.screen(self._app.settings, inbox.key, deps)
+        finally:
+            await deps.close()
         admission = Admission(self._app, inbox, submission, key)
         if submission.queue and (submission.abandon or not submission.is_new_turn):
             raise InvalidArgument(

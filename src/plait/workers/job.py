@@ -63,6 +63,8 @@ class Job:
                 raise
             on_begin(after)
         except RunFailed as failure:
+            if driver.after is None:
+                raise
             if driver.outage is None:
                 self.log("failed", failure)
         finally:

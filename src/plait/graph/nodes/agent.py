@@ -10,6 +10,7 @@ from langgraph.types import Command
 
 from plait.agents import BaseAgent, LlmAgent, history
 from plait.agents.base import AgentResult
+from plait.agents.loop import ToolLoop
 from plait.context.callables import resolve
 from plait.errors import GraphError
 from plait.events import Event
@@ -124,6 +125,13 @@ class AgentNode(Node):
 
     def functions(self) -> Iterable[Callable[..., Any]]:
         return [*filter(None, [self.output_mapper]), *self.agent._functions()]
+
+    def loops(self, name: str) -> Iterable[tuple[str, ToolLoop]]:
+        return self.agent._loops()
+
+    def output_keys(self) -> Iterable[str]:
+        # A mapper decides what of the child's state is kept.
+        return () if self.output_mapper else self.agent._output_keys()
 
     def toolsets(self) -> Iterable[BaseToolset]:
         return self.agent._toolsets()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from plait.agents.loop import ToolLoop
 from plait.graph.callbacks import NodeCallbackContext, NodeCallbacks
 from plait.runtime.context import Scope
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_NODE_RESPONSES, STATE_KEY_NODE_STRUCTURED
@@ -41,6 +42,14 @@ class Node(ABC):
 
     def functions(self) -> Iterable[Callable[..., Any]]:
         """The user's functions whose result may be a `Command`."""
+        return ()
+
+    def loops(self, name: str) -> Iterable[tuple[str, ToolLoop]]:
+        """The tool loops within this node, whose name is `name`, each with the author of its replies."""
+        return ()
+
+    def output_keys(self) -> Iterable[str]:
+        """The keys of this graph's state that the node's models write to."""
         return ()
 
     def toolsets(self) -> Iterable[BaseToolset]:

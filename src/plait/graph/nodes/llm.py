@@ -25,5 +25,11 @@ class LlmNode(Node):
             update[STATE_KEY_LAST_TOOL_RESPONSE] = reply.last_tool_response
         return update
 
+    def loops(self, name: str) -> Iterable[tuple[str, ToolLoop]]:
+        return [(name, self.loop)]
+
+    def output_keys(self) -> Iterable[str]:
+        return filter(None, [self.loop.output_key])
+
     def toolsets(self) -> Iterable[BaseToolset]:
         return self.loop.toolsets

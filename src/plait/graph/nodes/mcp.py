@@ -8,11 +8,11 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from plait.agents import prompts
-from plait.agents.tool_call import ToolStep
-from plait.errors import GraphError, InvalidArgument, describe, suggest
+from plait.agents.tool_call import WITHHELD, ToolStep
+from plait.errors import GraphError, InvalidArgument, StateError, ToolError, describe, suggest
 from plait.events import ExecutionPhase
 from plait.graph.nodes.base import Node, NodeCall, answered
-from plait.jsonable import as_text
+from plait.jsonable import as_text, jsonable
 from plait.runtime.context import Scope
 from plait.schemas import Mismatch, Schema
 from plait.sessions.keys import STATE_KEY_NODE_RESPONSES
@@ -42,7 +42,9 @@ class McpNode(Node):
 
     async def run(self, call: NodeCall) -> Any:
         request = FunctionCall(id=call.scope.idempotency_key, name=self.tool_name, args=self._arguments(call))
-        text, structured = await _McpCall(call.scope, request, self.toolset).run()
+        text, structured, *problem = await _McpCall(call.scope, request, self.toolset).run()
+        if problem:
+            raise ToolError(f"{problem[0]} It is not run again.")
         update = answered(call.name, text, structured=structured)
         with suppress(ValueError, RecursionError):
             # `int` refuses NaN and Infinity, which are words and not JSON.
@@ -71,23 +73,33 @@ class McpNode(Node):
 
 
 class _McpCall(ToolStep[list[Any]]):
-    """Its result is the tool's text and its structured content. No model reads a failure, so that fails the node."""
+    """No model reads a failure, so that fails the node.
+
+    The result is the tool's text and its structured content, and then why they are missing if the tool ran in vain.
+    """
 
     def __init__(self, scope: Scope, request: FunctionCall, toolset: MCPToolset) -> None:
         super().__init__(scope, scope.child("#0"), request)
-        self._toolset = toolset
+        self._toolset, self._has_both = toolset, False
 
-    async def find_tool(self) -> BaseTool:
-        return await self._toolset.get_tool(self.request.name)
+    async def find_tool(self, name: str) -> BaseTool:
+        return await self._toolset.get_tool(name)
 
     def checked(self, tool: BaseTool, args: dict[str, Any]) -> dict[str, Any]:
         # They are a program's, in which a wrong type is a fault to report and not a slip to mend.
         tool.check(args)
         return args
 
-    async def act(self, *args: Any) -> list[Any]:
+    async def act(self, *args: Any) -> Any:
         result = await args[0].send(self.args)
-        return [result.text, result.structured]
+        # Middleware must see both, since both are stored.
+        self._has_both = result.structured is not None
+        return {"text": result.text, "structured": result.structured} if self._has_both else result.text
+
+    def to_result(self, returned: Any) -> list[Any]:
+        if self._has_both and isinstance(returned, dict) and returned.keys() == {"text", "structured"}:
+            return [returned["text"], returned["structured"]]
+        return [returned, None] if isinstance(returned, str) else [as_text(returned), jsonable(returned)]
 
     def shown(self, result: list[Any]) -> Any:
         return result[0] if result[1] is None else result[1]
@@ -96,5 +108,14 @@ class _McpCall(ToolStep[list[Any]]):
         self.report(ExecutionPhase.ERROR, error=describe(error))
         raise error
 
+    def on_unstorable(self, error: StateError) -> list[Any]:
+        return ["", None, f"The tool ran, but its result is unusable: {error}"]
+
+    def on_halt(self) -> list[Any] | None:
+        return ["", None, WITHHELD] if self.was_withheld else None
+
     def on_stored(self, result: list[Any]) -> None:
-        self.report(ExecutionPhase.COMPLETE, output_result=as_text(self.shown(result)))
+        if len(result) > 2:
+            self.report(ExecutionPhase.ERROR, error=result[2])
+        else:
+            self.report(ExecutionPhase.COMPLETE, output_result=as_text(self.shown(result)))
