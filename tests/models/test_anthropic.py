@@ -122,7 +122,7 @@ async def test_files_are_images_or_documents(server, model):
     await ask(model, user(Part.from_bytes(b"abc", "application/pdf"), Part.from_uri(address)))
     assert server.requests[0]["messages"][0]["content"] == [
         {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "YWJj"}},
-        {"type": "image", "source": {"type": "url", "url": address}},
+        {"type": "image", "source": {"type": "url", "url": address}, "cache_control": {"type": "ephemeral"}},
     ]
     with pytest.raises(ModelError, match="not audio/wav"):
         await ask(model, user(Part.from_bytes(b"abc", "audio/wav")))

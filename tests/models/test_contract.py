@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from plait.errors import ModelError
 from plait.models import AnthropicModel, FallbackModel, LangChainModel, OpenAIModel
-from plait.models.streaming import Shown
+from plait.models.replies import StreamedText
 from plait.types import Part
 from tests.support.model_calls import VERDICT, WEATHER, ask, request, results, user
 from tests.support.model_server import DROP, PROMPT_TOKENS, REPLY_TOKENS, Call, Chunks, Http, Reply, call
@@ -142,15 +142,15 @@ async def test_broken_stream_is_retried_and_no_text_comes_twice(server, make, se
 
 @given(st.text("ab"), st.lists(st.lists(st.integers(0, 12)), min_size=1), st.text("ab"))
 def test_attempts_stream_each_character_once_however_they_are_split(text, attempts, other):
-    shown, streamed = Shown(), ""
+    shown, streamed = StreamedText(), ""
     for cuts in [*attempts, [len(text)]]:
         shown.restart()
         cuts = sorted(cuts)
-        news = shown.news(Part(text=text[start:end]) for start, end in zip([0, *cuts], cuts, strict=False))
+        news = shown.partial((text[start:end], False) for start, end in zip([0, *cuts], cuts, strict=False))
         streamed += news.content.get_text() if news else ""
     assert streamed == text
     shown.restart()
-    news = shown.news(Part(text=letter) for letter in other)
+    news = shown.partial((letter, False) for letter in other)
     expected = other[len(text) :] if other.startswith(text) else ""
     assert (news.content.get_text() if news else "") == expected
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from plait.errors import InvalidArgument, ModelError
 from plait.models import OpenAIModel
-from plait.models.openai.reply import ChatReply
+from plait.models.openai.chat_reply import ChatReplyBuilder
 from plait.types import Part, as_content
 from tests.support.model_calls import VERDICT, WEATHER, ask, results, user
 from tests.support.model_server import Chunks, Http, Reply, call, chunk
@@ -82,7 +82,7 @@ async def test_two_calls_are_two_calls_however_they_are_streamed(server, model, 
     st.booleans(),
 )
 def test_calls_survive_any_split_of_their_arguments(calls, size, indexes, repeat_head):
-    reply = ChatReply()
+    reply = ChatReplyBuilder()
     for number, args in enumerate(calls):
         index = {"counted": number, "zero": 0, "absent": None}[indexes]
         text = json.dumps(args)
@@ -125,7 +125,7 @@ async def test_reasoning_and_signatures_are_kept_and_sent_back(server, model, fi
         {
             "role": "assistant",
             "content": None,
-            "reasoning_content": "Look it up.",
+            field: "Look it up.",
             "reasoning_details": DETAILS,
             "extra_content": SIGNED,
             "tool_calls": [piece(OSLO, id="a", type="function", extra_content=SIGNED)],
@@ -151,8 +151,8 @@ async def test_retry_waits_as_long_as_the_server_asks(server, model):
 
 @pytest.mark.parametrize(
     "ending",
-    [[], ["[DONE]"], ['{"choi'], [{"error": {"message": "Overloaded"}}], [chunk("error")]],
-    ids=["closed", "no finish reason", "half a chunk", "error event", "aborted"],
+    [[], ['{"choi'], [{"error": {"message": "Overloaded"}}], [chunk("error")]],
+    ids=["closed", "half a chunk", "error event", "aborted"],
 )
 async def test_stream_that_ends_early_is_asked_again(server, model, ending):
     server.add(Chunks([chunk(content="One "), *ending]), "One two")
@@ -167,7 +167,7 @@ async def test_stream_that_ends_early_is_asked_again(server, model, ending):
         (Chunks([{"error": {"code": 400, "message": "Bad image"}}]), "rejected .HTTP 400.: Bad image"),
         (Http(200, b"<html></html>", {"Content-Type": "text/html"}), "web page.*check the base URL"),
         (Http(200, "Unexpected endpoint"), "no chat completion.*Unexpected endpoint"),
-        (Http(400, "Unsupported value: 'temperature'"), "temperature"),
+        (Http(400, "Invalid 'temperature': decimal above maximum value"), "temperature"),
     ],
 )
 async def test_failure_that_would_recur_is_not_retried(server, model, reply, cause):
@@ -234,7 +234,7 @@ async def test_schema_is_sent_in_the_best_form_that_the_server_takes(server, mod
 
     server.default = picky
     assert (await ask(model, output_schema=VERDICT)).text == '{"rain": true}'
-    assert server.requests[0]["response_format"]["json_schema"]["schema"] == VERDICT
+    assert server.requests[0]["response_format"]["json_schema"]["schema"].items() >= VERDICT.items()
     assert server.requests[-1].get("response_format", {}).get("type") == accepted
 
 

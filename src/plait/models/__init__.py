@@ -7,6 +7,7 @@ from plait.models.fallback import FallbackModel
 from plait.models.langchain import LangChainModel
 from plait.models.local.model import LocalModel
 from plait.models.openai.model import OpenAIModel
+from plait.models.profiles import ModelProfile
 
 __all__ = [
     "AnthropicModel",
@@ -16,6 +17,7 @@ __all__ = [
     "LlmResponse",
     "LocalModel",
     "Model",
+    "ModelProfile",
     "OpenAIModel",
     "ToolDeclaration",
     "default_model",

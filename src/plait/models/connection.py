@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from urllib.parse import parse_qsl, urlsplit
 
 from plait.errors import InvalidArgument
-from plait.models.failures import Unusable
+from plait.models.profiles import ModelProfile, known_profile, overrides
 from plait.models.redaction import Secrets
 from plait.models.streaming import StreamingModel
 
@@ -48,12 +48,6 @@ class Endpoint:
         self.args["base_url"] = url._replace(query="", fragment="").geturl()
         if url.query:
             self.args["default_query"] = {**dict(parse_qsl(url.query)), **self.args.get("default_query", {})}
-
-
-def check_stream(response: Any) -> None:
-    """Refuse the web page that a wrong base URL often serves with HTTP 200."""
-    if "html" in response.headers.get("content-type", ""):
-        raise Unusable("a web page came in place of a reply; check the base URL")
 
 
 @dataclass
@@ -119,10 +113,13 @@ class ProviderModel(StreamingModel):
         client_args: Mapping[str, Any] | None = None,
         *,
         extra_body: Mapping[str, Any] | None = None,
+        profile: ModelProfile | Mapping[str, Any] | None = None,
     ) -> None:
         self._endpoint = endpoint = Endpoint(self._PREFIX, api_key, base_url, client_args)
         origin = endpoint.origin or self._ORIGIN
         super().__init__(model_name, endpoint.secrets, endpoint.args["max_retries"], origin)
+        host = urlsplit(origin).hostname or ""
+        self._set_profile(known_profile(self._PREFIX.lower(), model_name, host), overrides(profile))
         self._extra_body = dict(extra_body or {})
         self._clients = Clients(owns_connections="http_client" not in endpoint.args)
 

@@ -7,8 +7,22 @@ from plait.errors import ModelError, describe
 from plait.models.redaction import Secrets
 
 ENDED_EARLY = "the stream ended before the reply was complete"
+FILTERED = "the provider's content filter stopped the reply"
 _DETAIL_LENGTH = 350
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
+_COMPLAINT_LENGTH = 4000
+_CONTEXT_FULL = (
+    r"context[ _](length|size|window|limit)|(prompt|input) is too long|token count.{0,40}exceeds"
+    r"|reduce the length|exceeded model token limit|maximum prompt length"
+)
+TOO_LONG = (
+    rf"{_CONTEXT_FULL}|(request|entity|payload).{{0,20}}too.large|(output|content).{{0,4}}string too long"
+)
+# Groq checks what the model wrote, and reports a slip of the model's as a bad request.
+_BAD_GENERATION = re.compile("tool_use_failed|json_validate_failed|output_parse_failed")
+# llama.cpp answers with HTTP 500 for a request that its model or template can't take.
+_REFUSED_BY_TEMPLATE = re.compile("not supported|must alternate|failed to (load|decode) (image|audio)", re.I)
+# The Responses API gives a failed response no status, only a code.
+_REFUSAL_CODE = re.compile("invalid|image|policy|context_length|mismatch")
 _NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance)|credit balance", re.IGNORECASE)
 _REQUEST_FAULTS = {
     "invalid_request_error": 400,
@@ -32,6 +46,14 @@ class Unusable(Exception):
     def __init__(self, cause: str, *, retryable: bool = False) -> None:
         super().__init__(cause)
         self.retryable = retryable
+
+
+class ServerError(Exception):
+    """An error that a server reports inside a stream. Like the SDKs' errors, it has a `body`."""
+
+    def __init__(self, body: object) -> None:
+        super().__init__(body)
+        self.body = body
 
 
 def model_error(error: Exception, label: str, secrets: Secrets) -> ModelError:
@@ -62,16 +84,34 @@ def _mishap(error: Exception) -> tuple[str, str, bool]:
     return "", describe(error), bool(getattr(error, "is_retryable", False))
 
 
-def complaint(error: Exception) -> str:
-    """All that a server said of a request. It may hold the key: search it, but never show it."""
-    return f"{error} {getattr(error, 'body', '')}"
+def refusal_words(error: Exception) -> str | None:
+    """What a server said in refusing a request, if another request might pass. Search it, but never show it."""
+    status, words = _status(error), _complaint(error)
+    if status == 413:
+        return f"Request too large. {words}"
+    refused = status in (400, 404, 415, 422) or (status == 500 and _REFUSED_BY_TEMPLATE.search(words))
+    return words if refused and not _BAD_GENERATION.search(words) else None
+
+
+def _complaint(error: Exception) -> str:
+    """All that a server said of a request, which may hold the key."""
+    return str(_without_echo(getattr(error, "body", None) or error))[:_COMPLAINT_LENGTH]
+
+
+def _without_echo(body: object) -> object:
+    """Servers that validate with pydantic repeat the refused `input`, whose words are not theirs."""
+    if isinstance(body, dict):
+        return {name: _without_echo(value) for name, value in body.items() if name != "input"}
+    return [_without_echo(value) for value in body] if isinstance(body, list) else body
 
 
 def _rejection(error: Exception, status: int) -> tuple[str, str, bool]:
-    retryable = status in (408, 409, 429) or status >= 500
-    if _NO_CREDIT.search(complaint(error)):
+    retryable, words = status in (408, 409, 429) or status >= 500, _complaint(error)
+    if _NO_CREDIT.search(words):
         cause, retryable = "the account has no credit left", False
-    elif _TOO_LONG.search(complaint(error)):
+    elif _BAD_GENERATION.search(words):
+        cause, retryable = "it wrote a tool call or JSON that is not valid", True
+    elif status != 429 and re.search(_CONTEXT_FULL, words, re.IGNORECASE):
         cause, retryable = "the prompt is too long for its context; shorten it or set history_limit", False
     else:
         cause = _CAUSES.get(status, "the server failed" if status >= 500 else "the request was rejected")
@@ -83,7 +123,7 @@ def _body(error: Exception) -> dict[str, object]:
     if isinstance(body, list) and body:
         body = body[0]
     if isinstance(body, dict):
-        body = body.get("error", body)
+        body = body.get("error") or body
     return body if isinstance(body, dict) else {"message": body}
 
 
@@ -94,7 +134,9 @@ def _status(error: Exception) -> int | None:
         getattr(error, "status_code", None),
         getattr(error, "code", None),
         body.get("code"),
+        body.get("status_code"),
         _REQUEST_FAULTS.get(str(body.get("type"))),
+        400 if _REFUSAL_CODE.search(str(body.get("code"))) else None,
     ):
         if isinstance(status, int) and 300 <= status < 600:
             return status

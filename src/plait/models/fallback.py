@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from plait.errors import InvalidArgument, ModelError
 from plait.models.base import LlmRequest, LlmResponse, Model
-from plait.models.streaming import Shown
+from plait.models.replies import StreamedText
 
 _logger = logging.getLogger("plait.models")
 
@@ -28,12 +28,12 @@ class FallbackModel(Model):
         return f"FallbackModel({', '.join(map(repr, self.models))})"
 
     async def generate(self, request: LlmRequest) -> AsyncGenerator[LlmResponse, None]:
-        shown = Shown()
+        streamed = StreamedText()
         failures: list[ModelError] = []
         for model in self.models:
             if failures:
                 _logger.warning("%s Falling back to %r.", failures[-1], model.model_name)
-                shown.restart()
+                streamed.restart()
             try:
                 async with aclosing(model.generate(request)) as responses:
                     async for response in responses:
@@ -44,7 +44,9 @@ class FallbackModel(Model):
                                 provider=response.provider or model.provider,
                                 server_url=response.server_url or model.server_url,
                             )
-                        elif partial := shown.news(response.content.parts):
+                        elif partial := streamed.partial(
+                            (part.text or "", bool(part.thought)) for part in response.content.parts
+                        ):
                             yield partial
                 return
             except ModelError as error:

@@ -3,18 +3,23 @@
 import asyncio
 import json
 import threading
-from collections.abc import AsyncGenerator, Generator
+import weakref
+from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import aclosing, closing, suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from plait.errors import InvalidArgument
-from plait.models.base import LlmRequest, LlmResponse
+from plait.models.base import LlmResponse
 from plait.models.failures import ENDED_EARLY, Unusable
-from plait.models.messages import as_base64, encodable, joined_text, sealed, turns, unsealed
-from plait.models.openai.request import chat_messages, tool_definition
+from plait.models.fitting.request import FittedRequest
+from plait.models.messages import as_base64, encodable, is_url, joined_text, sealed, unsealed, without_none
+from plait.models.openai.chat_request import chat_messages, tool_definition
+from plait.models.profiles import ModelProfile, known_profile, overrides
 from plait.models.redaction import Secrets
-from plait.models.streaming import Reply, StreamingModel, function_call
+from plait.models.replies import ReplyBuilder, function_call
+from plait.models.streaming import StreamingModel
+from plait.models.think_tags import Piece
 from plait.types import Content, Part, UsageMetadata
 
 if TYPE_CHECKING:
@@ -36,12 +41,23 @@ _FILTERED = {
     "safety",
     "spii",
 }
+# The event loop in which each chat model, by its `id`, was first called.
+_first_loops: dict[int, weakref.ref[asyncio.AbstractEventLoop]] = {}
 
 
 class LangChainModel(StreamingModel):
-    """Any LangChain chat model, such as Gemini's or Bedrock's. Its keys, timeouts and retries are its own."""
+    """Any LangChain chat model, such as Gemini's or Bedrock's. Its keys, timeouts and retries are its own.
 
-    def __init__(self, chat_model: "BaseChatModel", *, model_name: str | None = None) -> None:
+    `profile` overrides what Plait knows of the model.
+    """
+
+    def __init__(
+        self,
+        chat_model: "BaseChatModel",
+        *,
+        model_name: str | None = None,
+        profile: ModelProfile | Mapping[str, Any] | None = None,
+    ) -> None:
         from langchain_core.language_models import BaseChatModel
 
         if not isinstance(chat_model, BaseChatModel):
@@ -54,37 +70,57 @@ class LangChainModel(StreamingModel):
             model_name or own_name, Secrets(fields), min(retries, 2) if retries is not None else 2
         )
         self._chat_model = chat_model
+        known = known_profile("langchain", own_name)
+        if effort := fields.get("reasoning_effort"):
+            known = known.model_copy(update={"thinks_by_default": effort != "none"})
+        self._set_profile(known, overrides(profile))
 
-    def _new_reply(self) -> Reply:
-        return _MessageReply(self._provider)
-
-    async def _chunks(self, request: LlmRequest) -> AsyncGenerator[Any, None]:
-        model: Any = self._configured(request)
-        if request.tools:
-            try:
-                model = model.bind_tools([tool_definition(tool) for tool in request.tools])
-            except NotImplementedError:
-                raise Unusable(f"{self._provider} can't call tools") from None
-        history = turns(request.contents, with_tools=bool(request.tools))
-        messages = [
-            encodable(it) for it in chat_messages(request.instruction, history, self._assistant, _block)
-        ]
+    def _body(self, request: FittedRequest) -> dict[str, Any]:
+        messages = list(chat_messages(request, self._assistant, _block))
         # Some providers match a result to its call by the tool's name.
-        names = {call.id: call.name for turn in history for call in turn.get_function_calls()}
+        names = {call.id: call.name for turn in request.contents for call in turn.get_function_calls()}
         for message in messages:
             if message["role"] == "tool":
                 message["name"] = names.get(message["tool_call_id"])
-        # Not `astream`: a model's async client fails in any event loop but the first that used it.
-        stream = model.stream(messages, stop=request.config.stop_sequences or None)
-        async with aclosing(_read_in_thread(stream)) as chunks:
+        choice = {"auto": None, "required": "any"}.get(request.tool_choice, request.tool_choice)
+        # Not every integration has a word for "none".
+        tools = [] if choice == "none" and not names else [tool_definition(tool) for tool in request.tools]
+        settings = {name: getattr(request.config, name) for name in _SAME_NAMES}
+        settings |= dict.fromkeys(_LIMIT_NAMES, request.config.max_output_tokens)
+        stop = request.config.stop_sequences or None
+        return encodable(
+            {"messages": messages, "tools": tools, "choice": choice, "settings": settings, "stop": stop}
+        )
+
+    def _new_reply(self, request: FittedRequest) -> ReplyBuilder:
+        return _LangChainReplyBuilder(self._provider)
+
+    async def _chunks(self, request: FittedRequest, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
+        model: Any = self._configured(body["settings"])
+        if body["tools"]:
+            try:
+                model = model.bind_tools(body["tools"], **without_none(tool_choice=body["choice"]))
+            except NotImplementedError:
+                raise Unusable(f"{self._provider} can't call tools") from None
+        has_async = _has_async_methods(self._chat_model)
+        if not (has_async and _is_first_loop(self._chat_model)):
+            try:
+                async with aclosing(
+                    _read_in_thread(model.stream(body["messages"], stop=body["stop"]))
+                ) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                return
+            except NotImplementedError:
+                if not has_async:
+                    raise
+        async with aclosing(model.astream(body["messages"], stop=body["stop"])) as chunks:
             async for chunk in chunks:
                 yield chunk
 
-    def _configured(self, request: LlmRequest) -> "BaseChatModel":
+    def _configured(self, settings: dict[str, Any]) -> "BaseChatModel":
         # LangChain has no common way to set these for one call, but its models name their fields alike.
-        fields = vars(self._chat_model)
-        wanted = {name: getattr(request.config, name) for name in _SAME_NAMES}
-        wanted |= dict.fromkeys(_LIMIT_NAMES, request.config.max_output_tokens)
+        fields, wanted = vars(self._chat_model), dict(settings)
         if "openai_api_base" in fields:
             # With a custom URL, ChatOpenAI counts no tokens and takes a cut stream for a whole reply.
             wanted |= {
@@ -98,6 +134,29 @@ class LangChainModel(StreamingModel):
         original = next(filter(None, originals), {"content": joined_text(turn.parts)})
         calls = [{"id": it.id, "name": it.name, "args": it.args} for it in turn.get_function_calls()]
         return {**original, "role": "assistant", "tool_calls": calls}
+
+
+def _has_async_methods(chat_model: "BaseChatModel") -> bool:
+    from langchain_core.language_models import BaseChatModel
+
+    fields = vars(chat_model)
+    if fields.get("http_client") and not fields.get("http_async_client"):
+        # Its async methods would go around the client that the user gave, and so around a proxy.
+        return False
+    own = {
+        name
+        for name in ("_astream", "_agenerate", "_stream")
+        if getattr(type(chat_model), name) is not getattr(BaseChatModel, name)
+    }
+    return "_astream" in own or own == {"_agenerate"}
+
+
+def _is_first_loop(chat_model: "BaseChatModel") -> bool:
+    """A model's async client fails in any event loop but the one that opened its connections."""
+    loop, key = asyncio.get_running_loop(), id(chat_model)
+    if key not in _first_loops:
+        weakref.finalize(chat_model, _first_loops.pop, key, None)
+    return _first_loops.setdefault(key, weakref.ref(loop))() is loop
 
 
 async def _read_in_thread(stream: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:
@@ -135,7 +194,7 @@ def _block(part: Part) -> dict[str, Any]:
     if blob := part.inline_data:
         source = {"base64": as_base64(blob), "mime_type": blob.mime_type}
     elif file := part.file_data:
-        source = {"url" if ":" in file.file_uri else "file_id": file.file_uri}
+        source = {"url" if is_url(file.file_uri) else "file_id": file.file_uri}
         source |= {"mime_type": file.mime_type} if file.mime_type else {}
     else:
         return {"type": "text", "text": part.text}
@@ -143,20 +202,23 @@ def _block(part: Part) -> dict[str, Any]:
     return {"type": kind if kind in ("image", "audio", "video") else "file", **source}
 
 
-class _MessageReply(Reply):
+class _LangChainReplyBuilder(ReplyBuilder):
     def __init__(self, provider: str) -> None:
         super().__init__()
         self._provider = provider
         self._chunks: list[Any] = []
         self._thoughts: list[str] = []
 
-    def add(self, chunk: Any) -> list[Part]:
+    def _add(self, chunk: Any) -> list[Piece]:
         self._chunks.append(chunk)
         thought = "".join(
             it.get("reasoning") or "" for it in chunk.content_blocks if it["type"] == "reasoning"
         )
-        self._thoughts.append(thought)
-        return [Part(text=thought, thought=True), Part(text=str(chunk.text))]
+        self._thoughts.append(self._counted(thought))
+        for call in getattr(chunk, "tool_call_chunks", ()):
+            self._counted(f"{call['name'] or ''}{call['args'] or ''}")
+        self.served_model = chunk.response_metadata.get("model_name") or self.served_model
+        return [(thought, True), (self._counted(str(chunk.text)), False)]
 
     def finish(self) -> LlmResponse:
         first, *rest = self._chunks
@@ -205,5 +267,6 @@ def _usage(usage: dict[str, Any] | None) -> UsageMetadata | None:
         candidates_token_count=usage["output_tokens"],
         total_token_count=usage["total_tokens"],
         cached_content_token_count=usage.get("input_token_details", {}).get("cache_read") or 0,
+        cache_write_token_count=usage.get("input_token_details", {}).get("cache_creation") or 0,
         thoughts_token_count=usage.get("output_token_details", {}).get("reasoning") or 0,
     )

@@ -1,149 +1,170 @@
-"""What all adapters share: a reply is gathered from chunks, and asked for again if its stream breaks."""
+"""The one loop of every adapter: fit the request, stream the reply, and try again where that can help."""
 
 import asyncio
-import json
+import logging
 import random
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
-from dataclasses import replace
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from plait.errors import InvalidArgument, MissingExtra
 from plait.models.base import LlmRequest, LlmResponse, Model
-from plait.models.failures import Unusable, model_error
+from plait.models.failures import Unusable, model_error, refusal_words
+from plait.models.fitting.repairs import repairs
+from plait.models.fitting.request import FittedRequest, Knowledge, fit
+from plait.models.profiles import ModelProfile
 from plait.models.redaction import Secrets
-from plait.types import Content, FunctionCall, Part, UsageMetadata
+from plait.models.replies import ReplyBuilder, StreamedText
+from plait.models.think_tags import ThinkTags, with_tags_as_thoughts
+from plait.types import Content
+
+_logger = logging.getLogger("plait.models")
+_MAX_REPAIRS = 10
+# How many refused items, and warnings, a model remembers.
+_MEMORY = 1000
 
 
-class Shown:
-    """What a call has streamed so far, so that a further attempt repeats none of it.
-
-    An attempt streams on from where the last one broke if it says the same up to there. If it says
-    something else it streams nothing, and its text arrives with the whole reply.
-    """
-
-    def __init__(self) -> None:
-        self._shown: dict[bool, list[str]] = {False: [], True: []}
-        self._to_repeat: dict[bool, str | None] = {False: "", True: ""}
-
-    def restart(self) -> None:
-        self._to_repeat = {thought: "".join(texts) for thought, texts in self._shown.items()}
-
-    def news(self, parts: Iterable[Part]) -> LlmResponse | None:
-        """A partial response with what `parts` add, if anything."""
-        fresh = [
-            Part(text=text, thought=part.thought)
-            for part in parts
-            if (text := self._advance(part.text or "", bool(part.thought)))
-        ]
-        return LlmResponse(content=Content(role="model", parts=fresh), partial=True) if fresh else None
-
-    def _advance(self, text: str, thought: bool) -> str:
-        known = self._to_repeat[thought]
-        if known is None or not known.startswith(text[: len(known)]):
-            self._to_repeat[thought] = None
-            return ""
-        self._to_repeat[thought] = known[len(text) :]
-        self._shown[thought].append(text[len(known) :])
-        return text[len(known) :]
-
-
-class Reply(ABC):
-    """One attempt's reply, gathered from a provider's chunks."""
-
-    def __init__(self) -> None:
-        self.id: str | None = None
-        self.usage: UsageMetadata | None = None
-        self.served_model: str | None = None
-
-    @abstractmethod
-    def add(self, chunk: Any) -> list[Part]:
-        """Take a chunk in, and give the text and thoughts that it adds."""
-
-    @abstractmethod
-    def finish(self) -> LlmResponse:
-        """The whole reply. Raises `Unusable` if it is none."""
-
-    def _whole(self, parts: list[Part], *, cut_off: bool) -> LlmResponse:
-        content = Content(role="model", parts=parts)
-        reason: Any = "max_tokens" if cut_off else "stop"
-        return LlmResponse(
-            content=content,
-            id=self.id,
-            usage=self.usage,
-            finish_reason=reason,
-            served_model=self.served_model,
-        )
-
-
-def function_call(call_id: str | None, name: str, arguments: str, *, cut_off: bool = False) -> FunctionCall:
-    """A call from its arguments' text. No text means no arguments, unless the reply was `cut_off` there."""
-    try:
-        args = json.loads(arguments if cut_off else arguments.strip() or "{}")
-    except (ValueError, RecursionError):
-        args = arguments
-    if args is None or isinstance(args, dict):
-        return FunctionCall(id=call_id or None, name=name, args=args or {})
-    return FunctionCall(id=call_id or None, name=name, unparsed_args=arguments)
+@dataclass(frozen=True)
+class _Attempt:
+    known: Knowledge
+    fitted: FittedRequest
+    body: dict[str, Any]
 
 
 class StreamingModel(Model):
-    """Retries a stream that breaks. Until a stream opens, retries are left to the provider's client."""
+    """Repairs a refused request, and retries a broken stream. Until a stream opens, the client retries."""
 
-    def __init__(self, model_name: str, secrets: Secrets, max_retries: int, where: str = "") -> None:
+    def __init__(
+        self, model_name: str, secrets: Secrets, max_retries: int, server_url: str | None = None
+    ) -> None:
         if not isinstance(model_name, str) or not model_name.strip():
             raise InvalidArgument(f"{type(self).__name__} needs a model's name, not {model_name!r}.")
         if not isinstance(max_retries, int) or max_retries < 0:
             raise InvalidArgument(f"max_retries is a whole number from 0 up, not {max_retries!r}.")
         self.model_name = model_name
-        self.server_url = where or None
+        self.server_url = server_url
         self._secrets = secrets
         self._max_retries = max_retries
-        self._label = f"Model {model_name!r} at {where}" if where else f"Model {model_name!r}"
+        self._label = f"Model {model_name!r} at {server_url}" if server_url else f"Model {model_name!r}"
+        self._warned: set[str] = set()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model_name!r})"
 
+    @property
+    def profile(self) -> ModelProfile:
+        """What the model is taken to accept: the table's facts, what refusals have taught, and yours."""
+        return self._known.profile
+
+    def _set_profile(self, profile: ModelProfile, overrides: Mapping[str, Any]) -> None:
+        self._overrides = overrides
+        self._known = Knowledge(profile.model_copy(update=overrides))
+
+    def _fit(self, request: LlmRequest, known: Knowledge) -> FittedRequest:
+        return fit(request, known)
+
     @abstractmethod
-    def _chunks(self, request: LlmRequest) -> AsyncGenerator[Any, None]:
+    def _body(self, request: FittedRequest) -> dict[str, Any]:
+        """The request in the provider's terms."""
+
+    @abstractmethod
+    def _chunks(self, request: FittedRequest, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         """The provider's chunks. The first, which may be empty, says that the stream is open."""
 
     @abstractmethod
-    def _new_reply(self) -> Reply: ...
+    def _new_reply(self, request: FittedRequest) -> ReplyBuilder: ...
 
     async def generate(self, request: LlmRequest) -> AsyncGenerator[LlmResponse, None]:
-        shown = Shown()
-        for attempt in range(self._max_retries + 1):
-            if attempt:
-                shown.restart()
-                await asyncio.sleep(min(0.125 * 2**attempt, 8) * random.uniform(0.5, 1))
-            reply, opened = self._new_reply(), False
+        streamed = StreamedText()
+        first_known = self._known
+        attempt: _Attempt | None = None
+        retries = repaired = 0
+        while True:
+            opened = False
             try:
-                async with aclosing(self._chunks(request)) as chunks:
+                attempt = attempt or self._attempt(request, first_known)
+                fitted = attempt.fitted
+                reply, tags = self._new_reply(fitted), ThinkTags(fitted.profile.think_tags)
+                async with aclosing(self._chunks(fitted, attempt.body)) as chunks:
                     async for chunk in chunks:
                         opened = True
-                        if partial := shown.news(reply.add(chunk)):
+                        if partial := streamed.partial(tags.split(reply.add(chunk))):
                             yield partial
-                whole = _answer(reply.finish(), request)
+                whole = _checked(reply.finish(), request, fitted)
             except MissingExtra:
                 raise
             except Exception as error:
                 failure = model_error(error, self._label, self._secrets)
-                if not (opened and failure.retryable):
-                    break
+                words = refusal_words(error)
             else:
+                if partial := streamed.partial(tags.flush()):
+                    yield partial
+                self._remember(first_known, attempt.known)
+                self._warn(fitted.changes + _ignored_choice(whole, request))
                 yield replace(whole, provider=self.provider, server_url=self.server_url)
                 return
-        # Raised outside the handler: the client's own error holds the key, and must not be chained.
-        raise failure
+            better = self._repair(request, attempt, words) if attempt and words else None
+            if better and repaired < _MAX_REPAIRS:
+                attempt, repaired = better, repaired + 1
+            # HTTP 400 is retryable only for a bad generation, which the client would not ask for again.
+            elif failure.retryable and (opened or failure.status_code == 400) and retries < self._max_retries:
+                retries += 1
+                await asyncio.sleep(min(0.125 * 2**retries, 8) * random.uniform(0.5, 1))
+            else:
+                # Raised outside the handler: the client's own error holds the key, and must not be chained.
+                raise failure
+            streamed.restart()
+
+    def _attempt(self, request: LlmRequest, known: Knowledge) -> _Attempt:
+        fitted = self._fit(request, known)
+        return _Attempt(known, fitted, self._body(fitted))
+
+    def _repair(self, request: LlmRequest, refused: _Attempt, words: str) -> _Attempt | None:
+        """The next attempt after a refusal in these `words`, if any repair changes the request."""
+        for known in repairs(request, refused.fitted, refused.known, words):
+            known = replace(known, profile=known.profile.model_copy(update=self._overrides))
+            with suppress(Unusable):
+                if known != refused.known and (attempt := self._attempt(request, known)).body != refused.body:
+                    return attempt
+        return None
+
+    def _remember(self, before: Knowledge, after: Knowledge) -> None:
+        """Keep the repairs that led to a reply, beside those that parallel calls have found meanwhile."""
+        if after is before:
+            return
+        facts = {name: value for name, value in after.profile if value != getattr(before.profile, name)}
+        self._known = Knowledge(
+            self._known.profile.model_copy(update=facts),
+            dict([*{**self._known.cuts, **after.cuts}.items()][-_MEMORY:]),
+            dict([*{**self._known.fallbacks, **after.fallbacks}.items()][-_MEMORY:]),
+        )
+
+    def _warn(self, changes: list[str]) -> None:
+        for change in changes:
+            if change not in self._warned and len(self._warned) < _MEMORY:
+                self._warned.add(change)
+                _logger.warning("%s: %s.", self._label, change)
 
 
-def _answer(whole: LlmResponse, request: LlmRequest) -> LlmResponse:
-    """`whole`, unless it is empty. After tool results, a model may have nothing to add."""
-    content = whole.content
-    if whole.finish_reason == "max_tokens" or content.get_text().strip() or content.get_function_calls():
-        return whole
-    if not (request.contents and request.contents[-1].get_function_responses()):
-        raise Unusable("its reply was empty", retryable=True)
-    return replace(whole, content=Content(role="model"))
+def _checked(whole: LlmResponse, request: LlmRequest, fitted: FittedRequest) -> LlmResponse:
+    """`whole` with its reasoning set apart. It may be empty only if cut off, or after tool results."""
+    content = Content(
+        role="model", parts=with_tags_as_thoughts(whole.content.parts, fitted.profile.think_tags)
+    )
+    calls = content.get_function_calls()
+    if calls and request.tool_choice == "none":
+        raise Unusable("it called a tool although tool_choice is 'none'", retryable=True)
+    if not (calls or whole.finish_reason == "max_tokens" or content.get_text().strip()):
+        if not (request.contents and request.contents[-1].get_function_responses()):
+            raise Unusable("its reply was empty", retryable=True)
+        content = Content(role="model")
+    return replace(whole, content=content)
+
+
+def _ignored_choice(whole: LlmResponse, request: LlmRequest) -> list[str]:
+    choice, calls = request.tool_choice, whole.content.get_function_calls()
+    if choice in ("auto", "none") or any(choice in ("required", call.name) for call in calls):
+        return []
+    return [f"it did not follow tool_choice={choice!r}"]

@@ -1,20 +1,19 @@
 """The adapter for Anthropic's models."""
 
 import os
-import re
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 from plait.errors import needs_extra
-from plait.models.anthropic.reply import MessageReply
-from plait.models.anthropic.request import request_body
-from plait.models.base import LlmRequest
-from plait.models.connection import ProviderModel, check_stream
-from plait.models.failures import Unusable, complaint
+from plait.models.anthropic.reply import MessagesReplyBuilder
+from plait.models.anthropic.request import messages_body
+from plait.models.connection import ProviderModel
+from plait.models.failures import Unusable
+from plait.models.fitting.request import FittedRequest
 from plait.models.messages import encodable
-from plait.models.streaming import Reply
-
-_FORMAT_REJECTED = re.compile(r"output.(config.)?format|schema|grammar|structured.output", re.IGNORECASE)
+from plait.models.replies import ReplyBuilder
+from plait.models.sse import read_chunks
 
 
 class AnthropicModel(ProviderModel):
@@ -22,6 +21,7 @@ class AnthropicModel(ProviderModel):
 
     An empty `api_key` or `base_url` is taken from `ANTHROPIC_API_KEY` or `ANTHROPIC_BASE_URL`.
     `client_args` go to `anthropic.AsyncAnthropic`, and `extra_body` is added to every request.
+    `profile` overrides what Plait knows of the model.
     """
 
     provider = "anthropic"
@@ -29,8 +29,12 @@ class AnthropicModel(ProviderModel):
     _PREFIX = "ANTHROPIC"
     _ORIGIN = "https://api.anthropic.com"
 
-    def _new_reply(self) -> Reply:
-        return MessageReply()
+    def _body(self, request: FittedRequest) -> dict[str, Any]:
+        with needs_extra("anthropic", "AnthropicModel"):
+            return encodable(messages_body(self.model_name, request) | self._extra_body)
+
+    def _new_reply(self, request: FittedRequest) -> ReplyBuilder:
+        return MessagesReplyBuilder()
 
     def _new_client(self) -> Any:
         with needs_extra("anthropic", "AnthropicModel"):
@@ -46,26 +50,13 @@ class AnthropicModel(ProviderModel):
             raise Unusable("there is no API key; pass api_key= or set ANTHROPIC_API_KEY")
         return client
 
-    async def _chunks(self, request: LlmRequest) -> AsyncGenerator[Any, None]:
+    async def _chunks(self, request: FittedRequest, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         async with self._clients.use(self._new_client) as client:
-            body = encodable(request_body(self.model_name, request) | self._extra_body)
-            async with await _open(client, body) as stream:
-                check_stream(stream.response)
-                yield {}
-                async for event in stream:
-                    yield event
+            from anthropic import AsyncStream
 
-
-async def _open(client: Any, body: dict[str, Any]) -> Any:
-    from anthropic import AsyncStream, BadRequestError
-
-    try:
-        return await client.post(
-            "/v1/messages", body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object]
-        )
-    except BadRequestError as error:
-        # Older models take no schema, and none takes every schema. The instruction holds it too.
-        if "format" not in body.get("output_config", {}) or not _FORMAT_REJECTED.search(complaint(error)):
-            raise
-    del body["output_config"]["format"]
-    return await _open(client, {name: value for name, value in body.items() if value != {}})
+            stream = await client.post(
+                "/v1/messages", body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object]
+            )
+            async with aclosing(read_chunks(stream)) as chunks:
+                async for chunk in chunks:
+                    yield chunk

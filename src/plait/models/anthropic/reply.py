@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from plait.models.anthropic.request import THINKING_BLOCK
 from plait.models.base import LlmResponse
 from plait.models.failures import ENDED_EARLY, Unusable
 from plait.models.messages import as_json, sealed
-from plait.models.streaming import Reply, function_call
+from plait.models.replies import ReplyBuilder, function_call
+from plait.models.think_tags import Piece
 from plait.types import Part, UsageMetadata
 
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
@@ -16,31 +18,33 @@ _FAILURES = {
 }
 
 
-class MessageReply(Reply):
+class MessagesReplyBuilder(ReplyBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[int, dict[str, Any]] = {}
         self._counts: dict[str, Any] = {}
         self._ending: dict[str, Any] = {}
 
-    def add(self, chunk: dict[str, Any]) -> list[Part]:
-        news: dict[str, Any] = {}
+    def _add(self, chunk: dict[str, Any]) -> list[Piece]:
+        added: dict[str, Any] = {}
         match chunk.get("type"):
-            case "message_start":
-                self.id = chunk["message"].get("id")
-                self.served_model = chunk["message"].get("model")
-                self._count(chunk["message"].get("usage"))
-            case "content_block_start":
-                news = self._blocks[chunk["index"]] = chunk["content_block"]
             case "content_block_delta":
-                news, block = chunk["delta"], self._blocks[chunk["index"]]
-                for field in news.keys() & {"text", "thinking", "signature", "partial_json"}:
-                    block[field] = (block.get(field) or "") + news[field]
+                added, block = chunk["delta"], self._blocks[chunk["index"]]
+                for field in added.keys() & {"text", "thinking", "signature", "partial_json"}:
+                    block[field] = (block.get(field) or "") + self._counted(added[field])
+            case "content_block_start":
+                added = self._blocks[chunk["index"]] = chunk["content_block"]
+                self._counted(as_json(added))
             case "message_delta":
                 self._ending |= {name: value for name, value in chunk["delta"].items() if value}
                 self._count(chunk.get("usage"))
-        parts = Part(text=news.get("thinking"), thought=True), Part(text=news.get("text"))
-        return [part for part in parts if part.text]
+            case "message_start" | "message":
+                # A server that doesn't stream sends the whole message.
+                message = self._ending = dict(chunk.get("message", chunk))
+                self.id, self.served_model = message.get("id"), message.get("model")
+                self._blocks = dict(enumerate(message.get("content") or ()))
+                self._count(message.get("usage"))
+        return [(added.get("thinking") or "", True), (added.get("text") or "", False)]
 
     def _count(self, usage: dict[str, Any] | None) -> None:
         # Each count is the total so far. The count of input tokens leaves cached ones out.
@@ -62,7 +66,7 @@ class MessageReply(Reply):
             raise Unusable(ENDED_EARLY, retryable=True)
         if reason in _FAILURES:
             raise Unusable(
-                f"{_FAILURES[reason]}: {self._ending.get('stop_details', {}).get('explanation') or ''}"
+                f"{_FAILURES[reason]}: {(self._ending.get('stop_details') or {}).get('explanation') or ''}"
             )
         cut_off, last = reason in _CUT_OFF, max(self._blocks, default=None)
         parts = [_part(block, cut_off=cut_off and index == last) for index, block in self._blocks.items()]
@@ -75,12 +79,12 @@ def _part(block: dict[str, Any], *, cut_off: bool) -> Part | None:
             return Part(text=block["text"])
         case "thinking" if block.get("signature"):
             return sealed(
-                "anthropic", {"type": "thinking", "signature": block["signature"]}, block["thinking"]
+                THINKING_BLOCK, {"type": "thinking", "signature": block["signature"]}, block["thinking"]
             )
         case "thinking":
             return Part(text=block.get("thinking"), thought=True)
         case "redacted_thinking":
-            return sealed("anthropic", block)
+            return sealed(THINKING_BLOCK, block)
         case "tool_use":
             arguments = block.get("partial_json") or (as_json(block["input"]) if block.get("input") else "")
             return Part(

@@ -2,25 +2,27 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from plait.errors import InvalidArgument, needs_extra
-from plait.models.base import LlmRequest
 from plait.models.failures import Unusable
+from plait.models.fitting.request import FittedRequest
 from plait.models.local.download import DEFAULT_MODEL, is_hub_name
 from plait.models.local.process import Process, Server, Settings, join, leave
 from plait.models.local.template import as_plain_text
 from plait.models.messages import encodable
-from plait.models.openai.dialect import Dialect
-from plait.models.openai.model import stream_chat
-from plait.models.openai.reply import ChatReply
-from plait.models.openai.request import request_body
+from plait.models.openai.chat_reply import ChatReplyBuilder
+from plait.models.openai.chat_request import chat_body
+from plait.models.openai.model import open_stream
+from plait.models.profiles import ModelProfile, known_profile, overrides
 from plait.models.redaction import Secrets
-from plait.models.streaming import Reply, StreamingModel
+from plait.models.replies import ReplyBuilder
+from plait.models.sse import read_chunks
+from plait.models.streaming import StreamingModel
 
 
 class LocalModel(StreamingModel):
@@ -29,6 +31,7 @@ class LocalModel(StreamingModel):
     `model` is the path of a GGUF file, or a name on the Hugging Face hub: `OWNER/REPOSITORY` or
     `OWNER/REPOSITORY/FILE.gguf`. The default is a very small model, good only for trying Plait out.
     `context_size` is the most tokens in one call, and `threads` defaults to half of the processors.
+    `profile` overrides what Plait knows of the model.
     """
 
     provider = "llama.cpp"
@@ -39,6 +42,7 @@ class LocalModel(StreamingModel):
         *,
         context_size: int = 4096,
         threads: int | None = None,
+        profile: ModelProfile | Mapping[str, Any] | None = None,
     ) -> None:
         threads = _default_threads() if threads is None else threads
         for name, value, least in (("context_size", context_size, 256), ("threads", threads, 1)):
@@ -55,6 +59,7 @@ class LocalModel(StreamingModel):
                 f"'{source}' is neither a GGUF file that exists, nor a hub name such as 'OWNER/REPOSITORY'."
             )
         super().__init__(str(source) if self._settings.from_hub else path.name, Secrets({}), max_retries=1)
+        self._set_profile(known_profile(self.provider, self.model_name), overrides(profile))
         self._process: Process | None = None
 
     async def close(self) -> None:
@@ -62,15 +67,16 @@ class LocalModel(StreamingModel):
             self._process = None
             await asyncio.to_thread(leave, process, self)
 
-    def _new_reply(self) -> Reply:
-        return ChatReply()
-
-    async def _chunks(self, request: LlmRequest) -> AsyncGenerator[Any, None]:
-        body = encodable(request_body(self.model_name, request))
-        if any(isinstance(message["content"], list) for message in body["messages"]):
-            raise Unusable("it reads only text, not images or other files")
+    def _body(self, request: FittedRequest) -> dict[str, Any]:
         # A small model that starts to repeat itself would go on for minutes.
-        body.setdefault("max_tokens", self._settings.context_size // 4)
+        return encodable(
+            {"max_tokens": self._settings.context_size // 4} | chat_body(self.model_name, request)
+        )
+
+    def _new_reply(self, request: FittedRequest) -> ReplyBuilder:
+        return ChatReplyBuilder([tool.name for tool in request.tools])
+
+    async def _chunks(self, request: FittedRequest, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         with needs_extra("local", "LocalModel"):
             for package in ("xllamacpp", "huggingface_hub", "gguf"):
                 if find_spec(package) is None:
@@ -81,12 +87,12 @@ class LocalModel(StreamingModel):
         process.users.add(call)
         try:
             server = await process.server()
-            _fit_to_template(body, server.template)
+            body = _for_template(body, server.template)
             # From here on a failure is retried, which replaces a process that has just died.
             yield {}
             async with (
                 await asyncio.to_thread(_new_client, server) as client,
-                aclosing(stream_chat(client, body, Dialect(is_openai=False))) as chunks,
+                aclosing(read_chunks(await open_stream(client, "chat", body))) as chunks,
             ):
                 async for chunk in chunks:
                     yield chunk
@@ -98,12 +104,14 @@ class _Call:
     pass
 
 
-def _fit_to_template(body: dict[str, Any], template: str) -> None:
+def _for_template(body: dict[str, Any], template: str) -> dict[str, Any]:
     if "tools" in body and "tools" not in template:
         raise Unusable("its chat template has no place for tools; choose a model that calls tools")
-    for message in body["messages"]:
-        if message["content"]:
-            message["content"] = as_plain_text(message["content"], template)
+    messages = [
+        {**it, "content": as_plain_text(it["content"], template)} if isinstance(it["content"], str) else it
+        for it in body["messages"]
+    ]
+    return {**body, "messages": messages}
 
 
 def _new_client(server: Server) -> Any:

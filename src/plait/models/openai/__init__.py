@@ -1,1 +1,1 @@
-"""The chat completions API, as OpenAI and the servers that copy it speak it."""
+"""OpenAI's two APIs, chat completions and Responses, as it and the servers that copy it speak them."""

@@ -1,27 +1,33 @@
 """The adapter for OpenAI and compatible servers."""
 
-import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from functools import cached_property
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
+from plait.errors import InvalidArgument
 from plait.models.base import LlmRequest
-from plait.models.connection import ProviderModel, check_stream
-from plait.models.failures import Unusable, complaint
+from plait.models.connection import ProviderModel
+from plait.models.failures import Unusable
+from plait.models.fitting.request import FittedRequest, Knowledge, fit
 from plait.models.messages import encodable
-from plait.models.openai.dialect import Dialect
-from plait.models.openai.reply import ChatReply
-from plait.models.openai.request import request_body
-from plait.models.streaming import Reply
+from plait.models.openai.chat_reply import ChatReplyBuilder
+from plait.models.openai.chat_request import chat_body
+from plait.models.openai.responses_reply import ResponsesReplyBuilder
+from plait.models.openai.responses_request import responses_body, responses_profile
+from plait.models.profiles import ModelProfile, overrides
+from plait.models.replies import ReplyBuilder
+from plait.models.sse import read_chunks
 
 
 class OpenAIModel(ProviderModel):
-    """A model behind the chat completions API: OpenAI's, or any compatible server's.
+    """A model of OpenAI's, or of any server that has its chat completions or Responses API.
 
     An empty `api_key` or `base_url` is taken from `OPENAI_API_KEY` or `OPENAI_BASE_URL`; a server of your
     own needs no key. `client_args` go to `openai.AsyncOpenAI` (`timeout`, `max_retries`,
     `default_headers`, ...). `extra_body` is added to every request, for a server's own options.
+    Unless you give `api`, it is `"responses"` for the models that need it, and otherwise `"chat"`.
+    `profile` overrides what Plait knows of the model.
     """
 
     provider = "openai"
@@ -29,12 +35,39 @@ class OpenAIModel(ProviderModel):
     _PREFIX = "OPENAI"
     _ORIGIN = "https://api.openai.com"
 
-    @cached_property
-    def _dialect(self) -> Dialect:
-        return Dialect(is_openai=self._endpoint.origin in ("", self._ORIGIN))
+    def __init__(
+        self,
+        model_name: str,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        client_args: Mapping[str, Any] | None = None,
+        *,
+        extra_body: Mapping[str, Any] | None = None,
+        api: Literal["chat", "responses"] | None = None,
+        profile: ModelProfile | Mapping[str, Any] | None = None,
+    ) -> None:
+        if api not in ("chat", "responses", None):
+            raise InvalidArgument(f"api is 'chat' or 'responses', not {api!r}.")
+        given = overrides(profile) | ({"api": api} if api else {})
+        super().__init__(model_name, api_key, base_url, client_args, extra_body=extra_body, profile=given)
+        if effort := self._extra_body.get("reasoning_effort"):
+            # Only chat completions have this field.
+            facts = {"api": "chat", "thinks_by_default": effort != "none"}
+            self._set_profile(self.profile.model_copy(update=facts), given)
 
-    def _new_reply(self) -> Reply:
-        return ChatReply()
+    def _fit(self, request: LlmRequest, known: Knowledge) -> FittedRequest:
+        if known.profile.api == "responses":
+            known = replace(known, profile=responses_profile(known.profile))
+        return fit(request, known)
+
+    def _body(self, request: FittedRequest) -> dict[str, Any]:
+        write = responses_body if request.profile.api == "responses" else chat_body
+        return encodable(write(self.model_name, request) | self._extra_body)
+
+    def _new_reply(self, request: FittedRequest) -> ReplyBuilder:
+        if request.profile.api == "responses":
+            return ResponsesReplyBuilder()
+        return ChatReplyBuilder([tool.name for tool in request.tools], request.config.max_output_tokens)
 
     def _new_client(self) -> Any:
         from openai import AsyncOpenAI
@@ -50,38 +83,17 @@ class OpenAIModel(ProviderModel):
             args.setdefault("base_url", f"{self._ORIGIN}/v1")
         return AsyncOpenAI(**args)
 
-    async def _chunks(self, request: LlmRequest) -> AsyncGenerator[Any, None]:
-        body = encodable(request_body(self.model_name, request) | self._extra_body)
+    async def _chunks(self, request: FittedRequest, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         async with (
             self._clients.use(self._new_client) as client,
-            aclosing(stream_chat(client, body, self._dialect)) as chunks,
+            aclosing(read_chunks(await open_stream(client, request.profile.api, body))) as chunks,
         ):
             async for chunk in chunks:
                 yield chunk
 
 
-async def stream_chat(client: Any, body: dict[str, Any], dialect: Dialect) -> AsyncGenerator[Any, None]:
-    """The chunks of a completion as plain data, since servers stray from the SDK's types."""
-    from openai import APIStatusError, AsyncStream
+async def open_stream(client: Any, api: str, body: dict[str, Any]) -> Any:
+    from openai import AsyncStream
 
-    while True:
-        body = dialect.adapt(body)
-        try:
-            stream = await client.post(
-                "/chat/completions", body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object]
-            )
-            break
-        except APIStatusError as error:
-            if error.status_code not in (400, 422) or not dialect.learn(body, complaint(error)):
-                raise
-    async with stream:
-        check_stream(stream.response)
-        yield {}
-        if "application/json" in stream.response.headers.get("content-type", ""):
-            whole = json.loads(await stream.response.aread())
-            if not whole.get("choices"):
-                raise Unusable(f"the server sent no chat completion, but: {whole.get('error') or whole}")
-            yield whole
-        else:
-            async for chunk in stream:
-                yield chunk
+    path = "/responses" if api == "responses" else "/chat/completions"
+    return await client.post(path, body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object])

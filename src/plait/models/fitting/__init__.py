@@ -1,0 +1,1 @@
+"""Fits a request to the model that is about to be called. The stored history is never changed."""
