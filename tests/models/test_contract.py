@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import logging
+import re
 import socket
 import subprocess
 import sys
@@ -26,7 +27,7 @@ from tests.support.model_server import DROP, PROMPT_TOKENS, REPLY_TOKENS, Call, 
 KEY = "sk-live-0123456789abcdef"
 
 
-@pytest.fixture(params=["openai", "anthropic", "langchain", "fallback"])
+@pytest.fixture(params=["openai", "responses", "anthropic", "langchain", "fallback"])
 def kind(request):
     return request.param
 
@@ -40,7 +41,7 @@ def make(kind, server):
             from langchain_openai import ChatOpenAI
 
             return LangChainModel(ChatOpenAI(model="test", api_key=key or "none", base_url=origin, **options))
-        model = OpenAIModel("test", key, origin, options)
+        model = OpenAIModel("test", key, origin, options, api="responses" if kind == "responses" else None)
         return FallbackModel(model) if kind == "fallback" else model
 
     return make
@@ -76,9 +77,9 @@ async def test_tool_calls_and_their_results_make_a_round(server, make):
     )
     message = answer.whole.content
     assert (await ask(model, "Hello", message, results(message, sky="wet"), tools=[WEATHER])).text == "Rain"
-    assert not server.requests[0].keys() & {"response_format", "output_config"}
+    assert not server.requests[0].keys() & {"response_format", "output_config", "text"}
     assert WEATHER.description in json.dumps(server.requests[0]["tools"])
-    sent = json.dumps(server.requests[1]["messages"])
+    sent = json.dumps(server.requests[1].get("messages") or server.requests[1]["input"])
     assert [sent.count(text) for text in ("call_1", "call_2", "wet", "Oslo", "Looking.")] == [2, 2, 2, 1, 1]
 
 
@@ -93,10 +94,11 @@ async def test_earlier_calls_are_shown_when_no_tool_is_on_offer(server, make):
 @pytest.mark.parametrize("text", ["Once upon", ""])
 async def test_reply_cut_by_the_token_limit_says_so(server, make, text):
     server.add(Reply(text, finish="length"))
-    answer = await ask(make(), max_output_tokens=2, temperature=0.25)
+    answer = await ask(make(), max_output_tokens=20, temperature=0.25)
     assert (answer.text, answer.whole.finish_reason) == (text, "max_tokens")
     sent = server.requests[0]
-    assert (sent.get("max_tokens") or sent["max_completion_tokens"], sent["temperature"]) == (2, 0.25)
+    limit = sent.get("max_tokens") or sent.get("max_completion_tokens") or sent["max_output_tokens"]
+    assert (limit, sent["temperature"]) == (20, 0.25)
 
 
 @pytest.mark.parametrize("arguments", ['{"amount": 10', ""])
@@ -157,7 +159,7 @@ def test_attempts_stream_each_character_once_however_they_are_split(text, attemp
 
 @pytest.mark.parametrize("ending", [[DROP], []], ids=["dropped", "closed"])
 async def test_stream_that_always_breaks_fails_loudly(server, make, kind, ending):
-    path = "/messages" if kind == "anthropic" else "/"
+    path = {"anthropic": "/messages", "responses": "/responses"}.get(kind, "/")
     server.add(Reply("One two", words=1))
     events = server.answer(path, {}, {}).events
     server.requests.clear()
@@ -275,3 +277,96 @@ OpenAIModel("a"), AnthropicModel("b"), FallbackModel(LocalModel(), default_model
 print(sorted({"openai", "anthropic", "langchain_core", "numpy", "huggingface_hub"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("choice", "sent"),
+    [("auto", ["null"]), ("required", ['"required"', '"any"']), ("get_weather", ['"name": "get_weather"'])],
+)
+async def test_tool_choice_is_sent_in_the_providers_terms(server, make, choice, sent):
+    server.add(call("get_weather", city="Oslo"))
+    await ask(make(), tools=[WEATHER], tool_choice=choice)
+    assert any(text in json.dumps(server.requests[0].get("tool_choice")) for text in sent)
+
+
+async def test_no_call_gets_through_when_tool_choice_is_none(server, make):
+    server.add(call("get_weather", city="Oslo"))
+    model = make(max_retries=1)
+    made = (await ask(model, tools=[WEATHER])).whole.content
+    server.default = call("get_weather", city="Rome")
+    with pytest.raises(ModelError, match="although tool_choice is 'none'"):
+        await ask(model, "Hello", made, results(made), tools=[WEATHER], tool_choice="none")
+    assert ['"none"' in json.dumps(it["tool_choice"]) for it in server.requests[1:]] == [True, True]
+
+
+async def test_choice_of_a_tool_that_is_not_on_offer_is_an_error(server, make):
+    with pytest.raises(ModelError, match=r"tool_choice is 'wether'.*get_weather"):
+        await ask(make(), tools=[WEATHER], tool_choice="wether")
+    assert not server.requests
+
+
+async def test_silence_after_a_tool_is_an_empty_reply_that_later_requests_leave_out(server, make):
+    server.add(call("get_weather", city="Oslo"), "", "Hi")
+    model = make()
+    made = (await ask(model, tools=[WEATHER])).whole.content
+    history = ["Hello", made, results(made)]
+    silence = (await ask(model, *history, tools=[WEATHER])).whole
+    assert (silence.content.parts, silence.finish_reason) == ([], "stop")
+    await ask(model, *history, silence.content, "And?", tools=[WEATHER])
+    assert json.dumps(server.requests[2]).count('"assistant"') <= 1
+
+
+async def test_image_from_a_tool_is_sent_as_an_image(server, make):
+    server.add(call("get_weather", city="Oslo"), "Rain")
+    made = (await ask(make(), tools=[WEATHER])).whole.content
+    returned = results(made, sky="see the map")
+    returned.parts[0].function_response.parts = [Part.from_bytes(b"abc", "image/png")]
+    await ask(make(), "Hello", made, returned, tools=[WEATHER])
+    sent = json.dumps(server.requests[1])
+    assert re.search(r'"(image_)?url": "data:image/png;base64,YWJj"|"image/png", "data": "YWJj"', sent)
+    assert sent.count("YWJj") == 1
+
+
+async def test_reasoning_in_tags_is_a_thought(server, make):
+    server.add("<think>The note says no.</think> All is well.")
+    answer = await ask(make())
+    assert (answer.thoughts, "".join(answer.pieces)) == ("The note says no.", "All is well.")
+    assert [(it.text, it.thought) for it in answer.whole.content.parts] == [
+        ("The note says no.", True),
+        ("All is well.", None),
+    ]
+
+
+@pytest.mark.parametrize("field", ["text", "thought", "arguments"])
+async def test_reply_past_the_size_limit_is_an_error_that_is_not_retried(
+    server, make, kind, field, monkeypatch
+):
+    monkeypatch.setattr("plait.models.replies.MAX_REPLY_BYTES", 10_000)
+    long = "世" * 4000
+    replies = {"text": long, "thought": Reply("Hi", thought=long), "arguments": Call("get_weather", long)}
+    if (kind, field) == ("langchain", "thought"):
+        # `ChatOpenAI` drops a field of reasoning unread.
+        replies["thought"] = f"<think>{long}</think>Hi"
+    server.default = replies[field]
+    with pytest.raises(ModelError, match="limit of 16 MiB") as caught:
+        await ask(make(), tools=[WEATHER])
+    assert (caught.value.retryable, len(server.requests)) == (False, 1)
+
+
+@pytest.mark.parametrize("kind", ["openai", "responses", "anthropic"])
+@pytest.mark.parametrize("form", ["line", "body"])
+async def test_line_or_body_that_does_not_end_is_not_waited_for(server, make, form):
+    hold, flood = threading.Event(), b"x" * (17 * 2**20)
+    server.default = Chunks([b"data: ", flood, hold]) if form == "line" else Http(200, flood)
+    with pytest.raises(ModelError, match="limit of 16 MiB") as caught:
+        await ask(make())
+    hold.set()
+    assert (caught.value.retryable, len(server.requests)) == (False, 1)
+
+
+@pytest.mark.parametrize("kind", ["openai", "responses", "anthropic", "fallback"])
+async def test_reply_says_where_it_came_from(server, make, kind):
+    server.add("Hi")
+    whole = (await ask(make(server.origin.replace("//", f"//me:{KEY}@") + "/v1"))).whole
+    provider = "anthropic" if kind == "anthropic" else "openai"
+    assert (whole.served_model, whole.provider, whole.server_url) == ("test", provider, server.origin)

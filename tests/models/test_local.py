@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -52,16 +53,21 @@ async def test_calls_a_tool_and_answers_from_its_result_in_the_schema(model):
     assert json.loads(repaired.text) == {"rain": True}
 
 
-@pytest.mark.parametrize(("adapter", "path"), [(OpenAIModel, "/v1"), (AnthropicModel, "")])
+@pytest.mark.parametrize(
+    ("adapter", "path"),
+    [(OpenAIModel, "/v1"), (partial(OpenAIModel, api="responses"), "/v1"), (AnthropicModel, "")],
+    ids=["chat", "responses", "anthropic"],
+)
 async def test_other_adapters_make_a_tool_round_on_a_live_server(live, adapter, path):
     remote = adapter("any", live.key, live.address + path)
     made = (await ask(remote, QUESTION, tools=[WEATHER])).whole.content
     assert made.get_function_calls()[0].args == {"city": "Oslo"}
     answer = await ask(
-        remote, QUESTION, made, results(made, sky="rain"), tools=[WEATHER], max_output_tokens=5
+        remote, QUESTION, made, results(made, sky="rain"), tools=[WEATHER], max_output_tokens=30
     )
-    assert "Oslo" in answer.text
-    assert (answer.whole.finish_reason, answer.whole.usage.candidates_token_count) == ("max_tokens", 5)
+    assert ("Oslo" in answer.text, answer.whole.finish_reason) == (True, "stop")
+    cut = (await ask(remote, "Tell a long story.", max_output_tokens=16)).whole
+    assert (cut.finish_reason, cut.usage.candidates_token_count) == ("max_tokens", 16)
     with pytest.raises(ModelError, match="API key is wrong"):
         await ask(adapter("any", "wrong", live.address + path))
 

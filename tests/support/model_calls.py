@@ -28,12 +28,13 @@ class Answer:
         return [(call.name, call.args) for call in self.whole.content.get_function_calls()]
 
 
-def request(*contents, instruction="", tools=(), output_schema=None, **config):
+def request(*contents, instruction="", tools=(), output_schema=None, tool_choice="auto", **config):
     return LlmRequest(
         contents=[as_content(content) for content in contents or ["Hello"]],
         instruction=instruction,
         tools=tools,
         output_schema=output_schema,
+        tool_choice=tool_choice,
         config=GenerateContentConfig(**config),
     )
 

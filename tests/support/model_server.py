@@ -1,4 +1,4 @@
-"""A scripted model server on loopback. It speaks OpenAI's chat completions, and Anthropic's messages.
+"""A scripted model server on loopback. It speaks OpenAI's two APIs, and Anthropic's messages.
 
     with ModelServer(call("get_weather", city="Oslo"), "It rains.") as server:
         model = OpenAIModel("test", base_url=server.url)  # or run a command with `server.env`
@@ -7,7 +7,8 @@
 
 A reply is text; a dict, sent as JSON text; a `call`; a list of text and calls; a `Reply`, `Chunks` or
 `Http`; or a function from the request's body to one of those. `add` queues more. Once the queue is
-empty, `default` answers if it is set, and HTTP 400 otherwise.
+empty, `default` answers if it is set, and HTTP 400 otherwise. `check` may refuse a request first: see
+`strict_providers`.
 """
 
 import json
@@ -47,7 +48,9 @@ class Reply:
 
 @dataclass
 class Chunks:
-    """Events sent as they are: dicts as JSON, text raw. `DROP` cuts the connection; an `Event` waits."""
+    """Events sent as they are: dicts as JSON, text raw, bytes unframed.
+
+    `DROP` cuts the connection; an `Event` waits."""
 
     events: list
 
@@ -72,9 +75,11 @@ def chunk(finish_reason=None, **delta):
 class ModelServer:
     """`requests` has each request's body; `headers` and `paths` the rest of it, in the same order."""
 
-    def __init__(self, *replies, default=None):
+    def __init__(self, *replies, default=None, check=None):
         self.requests, self.headers, self.paths = [], [], []
         self.default = default
+        self.check = check
+        self.refusals = []
         self.connections = 0
         self._replies = deque(replies)
         self._ids = count(1)
@@ -99,11 +104,27 @@ class ModelServer:
     def __exit__(self, *_):
         self.close()
 
+    def http_client(self):
+        """A client whose requests, to whatever address, come straight here. It opens no connection."""
+        import httpx2
+
+        def respond(request):
+            reply = self.answer(request.url.path, request.headers, json.loads(request.content))
+            if isinstance(reply, Http):
+                return httpx2.Response(reply.status, json=_json_body(reply))
+            data = b"".join(map(_frame, reply.events))
+            return httpx2.Response(200, content=data, headers={"Content-Type": "text/event-stream"})
+
+        return httpx2.AsyncClient(transport=httpx2.MockTransport(respond), trust_env=False)
+
     def answer(self, path, headers, body):
         with self._lock:
             self.requests.append(body)
             self.headers.append({name.lower(): value for name, value in headers.items()})
             self.paths.append(path)
+            if self.check and (refusal := self.check(path, body)):
+                self.refusals.append(refusal.body)
+                return refusal
             reply = self._replies.popleft() if self._replies else self.default
         reply = reply(body) if callable(reply) else reply
         if reply is None:
@@ -115,6 +136,7 @@ class ModelServer:
             texts = [json.dumps(it) if isinstance(it, dict) else it for it in items if type(it) is not Call]
             reply = Reply("".join(texts), [it for it in items if type(it) is Call])
         events = _anthropic_events if "/messages" in path else _openai_events
+        events = _responses_events if "/responses" in path else events
         return Chunks(list(events(reply, self._ids)))
 
 
@@ -157,7 +179,10 @@ def _anthropic_events(reply, ids):
         yield {"type": "content_block_stop", "index": index}
 
     usage = {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}
-    yield {"type": "message_start", "message": {"id": "reply-1", "content": [], "usage": usage}}
+    yield {
+        "type": "message_start",
+        "message": {"id": "reply-1", "model": "test", "content": [], "usage": usage},
+    }
     if reply.thought:
         thought = {"type": "thinking_delta", "thinking": reply.thought}
         signature = {"type": "signature_delta", "signature": "c2lnbmVk"}
@@ -172,6 +197,64 @@ def _anthropic_events(reply, ids):
     delta = {"stop_reason": {**reasons, "content_filter": "refusal"}.get(reply.finish, reply.finish)}
     yield {"type": "message_delta", "delta": delta, "usage": {"output_tokens": REPLY_TOKENS}}
     yield {"type": "message_stop"}
+
+
+def _responses_events(reply, ids):
+    items, status = [], "completed" if reply.finish == "stop" else "incomplete"
+    response = {"id": "reply-1", "object": "response", "created_at": 1, "model": "test", "output": []}
+    response |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+
+    def item(whole, empty, kind, deltas, **place):
+        at = {"output_index": len(items)}
+        items.append(whole)
+        yield {"type": "response.output_item.added", **at, "item": whole | empty}
+        for delta in deltas:
+            event = {"type": f"response.{kind}.delta", **at, **place, "item_id": whole["id"], "delta": delta}
+            yield event if isinstance(delta, str) else delta
+        yield {"type": "response.output_item.done", **at, "item": whole}
+
+    yield {"type": "response.created", "response": {**response, "status": "in_progress"}}
+    if reply.thought:
+        summary = [{"type": "summary_text", "text": reply.thought}]
+        whole = {
+            "type": "reasoning",
+            "id": f"rs_{next(ids)}",
+            "summary": summary,
+            "encrypted_content": "ZW5j",
+        }
+        yield from item(whole, {"summary": []}, "reasoning_summary_text", [reply.thought], summary_index=0)
+    if words := _words(reply, str):
+        content = [{"type": "output_text", "text": reply.text, "annotations": []}]
+        whole = {"type": "message", "id": "msg_1", "role": "assistant", "status": status, "content": content}
+        yield from item(whole, {"content": []}, "output_text", words, content_index=0, logprobs=[])
+    for tool in reply.calls:
+        number = next(ids)
+        whole = {
+            "type": "function_call",
+            "id": f"fc_{number}",
+            "call_id": f"call_{number}",
+            "name": tool.name,
+        }
+        whole |= {"arguments": tool.arguments, "status": status if tool is reply.calls[-1] else "completed"}
+        yield from item(whole, {"arguments": ""}, "function_call_arguments", _halves(tool.arguments))
+    usage = {"input_tokens": PROMPT_TOKENS, "output_tokens": REPLY_TOKENS}
+    usage |= {"total_tokens": PROMPT_TOKENS + REPLY_TOKENS, "output_tokens_details": {"reasoning_tokens": 0}}
+    usage |= {"input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0}}
+    response |= {"status": status, "output": items, "usage": usage}
+    if status == "incomplete":
+        response["incomplete_details"] = {"reason": reply.finish.replace("length", "max_output_tokens")}
+    yield {"type": f"response.{status}", "response": response}
+
+
+def _json_body(reply):
+    return {"error": {"message": reply.body}} if isinstance(reply.body, str) else reply.body
+
+
+def _frame(event):
+    if isinstance(event, bytes):
+        return event
+    name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
+    return f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
 
 
 class _Server(ThreadingHTTPServer):
@@ -202,7 +285,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _send_plain(self, reply):
-        body = {"error": {"message": reply.body}} if isinstance(reply.body, str) else reply.body
+        body = _json_body(reply)
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", "Content-Length": len(data), **reply.headers}
         self._send_head(reply.status, headers)
@@ -217,8 +300,7 @@ class _Handler(BaseHTTPRequestHandler):
             if isinstance(event, threading.Event):
                 event.wait(60)
                 continue
-            name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
-            data = f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+            data = _frame(event)
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
         self.wfile.write(b"0\r\n\r\n")
 

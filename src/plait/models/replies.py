@@ -46,6 +46,9 @@ class ReplyBuilder(ABC):
         self._size += len(text) if text.isascii() else len(text.encode(errors="replace"))
         return text
 
+    def _has_spent(self, max_tokens: int | None) -> bool:
+        return bool(self.usage and max_tokens and self.usage.candidates_token_count >= max_tokens)
+
     def _whole(self, parts: list[Part], *, cut_off: bool) -> LlmResponse:
         return LlmResponse(
             content=Content(role="model", parts=parts),

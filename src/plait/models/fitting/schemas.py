@@ -17,6 +17,7 @@ _STRICT_KEYWORDS = {
     *("type", "description", "title", "enum", "const", "pattern", "format", "minLength", "maxLength"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems"),
 }
+_TYPES = {"object", "array", "string", "number", "integer", "boolean", "null", None}
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 # Strict mode can't enforce these, so the model reads them in the description.
 _DESCRIBED = {"default", "examples", "uniqueItems", "minProperties", "maxProperties", "deprecated"}
@@ -106,15 +107,16 @@ def fit_output(
 def _plain_object(schema: Schema) -> Schema:
     """`schema` as an object with properties: providers refuse a tool with alternatives at the top."""
     schema = _resolved(schema, schema)
-    plain = {"properties": {}, **{k: v for k, v in schema.items() if k not in _NOT_AT_TOP}, "type": "object"}
+    plain = {keyword: value for keyword, value in schema.items() if keyword not in _NOT_AT_TOP}
+    plain |= {"type": "object", "properties": _properties(schema)}
     rules = {keyword: schema[keyword] for keyword in _NOT_AT_TOP if keyword in schema}
     if not rules:
         return plain
     variants: dict[str, list[Any]] = {}
     for keyword in _COMBINATIONS:
-        for branch in rules.get(keyword) or ():
+        for branch in rules[keyword] if isinstance(rules.get(keyword), list) else ():
             if isinstance(branch, dict):
-                for name, value in (_resolved(branch, schema).get("properties") or {}).items():
+                for name, value in _properties(_resolved(branch, schema)).items():
                     if value not in variants.setdefault(name, []):
                         variants[name].append(value)
     merged = {name: values[0] if len(values) == 1 else {"anyOf": values} for name, values in variants.items()}
@@ -122,10 +124,14 @@ def _plain_object(schema: Schema) -> Schema:
     return plain | {"properties": merged | plain["properties"], "description": described}
 
 
+def _properties(node: Schema) -> Schema:
+    return node["properties"] if isinstance(node.get("properties"), dict) else {}
+
+
 def _resolved(node: Schema, root: Schema) -> Schema:
     """`node` with the definition that it refers to in place of its `$ref`."""
     match = re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", str(node.get("$ref")))
-    target = match and root.get(match[1], {}).get(match[2])
+    target = match and isinstance(root.get(match[1]), dict) and root[match[1]].get(match[2])
     return target | {k: v for k, v in node.items() if k != "$ref"} if isinstance(target, dict) else node
 
 
@@ -138,7 +144,8 @@ def strict_schema(schema: Schema, profile: ModelProfile) -> Schema | None:
         return None
     try:
         return _strict(root, schema, mode, 0)
-    except _NotStrict:
+    except (_NotStrict, AttributeError, TypeError):
+        # The last two come from an MCP server's schema that is no valid JSON Schema.
         return None
 
 
@@ -149,7 +156,7 @@ def _strict(node: Any, root: Schema, mode: str, depth: int) -> Schema:
     kinds = kind if isinstance(kind, list) else [kind]
     if not node.keys() & {"type", "$ref", "anyOf", "oneOf", "enum", "const"}:
         raise _NotStrict
-    if "array" in kinds and "items" not in node:
+    if ("array" in kinds and "items" not in node) or not {*kinds} <= _TYPES:
         raise _NotStrict
     strict = _closed(node, root, mode, depth) if "object" in kinds else {}
     notes: Schema = {}
@@ -164,7 +171,7 @@ def _strict(node: Any, root: Schema, mode: str, depth: int) -> Schema:
             strict["anyOf"] = [_strict(branch, root, mode, depth + 1) for branch in value]
         elif keyword == "$defs" and not depth:
             strict[keyword] = {name: _strict(it, root, mode, 1) for name, it in value.items()}
-        elif keyword == "$ref" and re.fullmatch(r"#(/\$defs/[^/]+)?", str(value)):
+        elif keyword == "$ref" and value in ("#", *(f"#/$defs/{name}" for name in root.get("$defs", ()))):
             strict[keyword] = value
         elif keyword not in strict and keyword not in _IGNORED:
             raise _NotStrict
@@ -172,10 +179,16 @@ def _strict(node: Any, root: Schema, mode: str, depth: int) -> Schema:
         del notes["default"]
     if notes:
         strict["description"] = f"{strict.get('description', '')} {as_json(notes)}".strip()
+    if strict.get("enum") == [] or not all(map(_is_scalar, [*strict.get("enum", ()), strict.get("const")])):
+        raise _NotStrict
     if "$ref" in strict and len(strict) > 1:
         # A `$ref` may have nothing beside it.
         strict["anyOf"] = [{"$ref": strict.pop("$ref")}]
     return strict
+
+
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, dict | list)
 
 
 def _is_only_described(keyword: str, value: Any) -> bool:

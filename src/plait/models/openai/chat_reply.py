@@ -152,8 +152,7 @@ class ChatReplyBuilder(ReplyBuilder):
             raise Unusable(ENDED_EARLY, retryable=True)
         if reason == "tool_calls" and not (self._calls or self._text):
             raise Unusable("it announced a tool call, but sent none", retryable=True)
-        spent = self.usage and self._max_tokens and self.usage.candidates_token_count >= self._max_tokens
-        cut_off = reason in _CUT_OFF or bool(spent and not reason)
+        cut_off = reason in _CUT_OFF or (not reason and self._has_spent(self._max_tokens))
         text, thought = "".join(self._text) or None, "".join(self._thoughts)
         parts = []
         if thought:

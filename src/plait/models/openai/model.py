@@ -14,7 +14,7 @@ from plait.models.messages import encodable
 from plait.models.openai.chat_reply import ChatReplyBuilder
 from plait.models.openai.chat_request import chat_body
 from plait.models.openai.responses_reply import ResponsesReplyBuilder
-from plait.models.openai.responses_request import responses_body, responses_profile
+from plait.models.openai.responses_request import output_limit, responses_body, responses_profile
 from plait.models.profiles import ModelProfile, overrides
 from plait.models.replies import ReplyBuilder
 from plait.models.sse import read_chunks
@@ -66,7 +66,7 @@ class OpenAIModel(ProviderModel):
 
     def _new_reply(self, request: FittedRequest) -> ReplyBuilder:
         if request.profile.api == "responses":
-            return ResponsesReplyBuilder()
+            return ResponsesReplyBuilder(output_limit(request))
         return ChatReplyBuilder([tool.name for tool in request.tools], request.config.max_output_tokens)
 
     def _new_client(self) -> Any:

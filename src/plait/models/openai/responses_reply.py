@@ -17,8 +17,9 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 class ResponsesReplyBuilder(ReplyBuilder):
     """Deltas are only streamed. The reply is made of the finished items, which repeat them."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_tokens: int | None) -> None:
         super().__init__()
+        self._max_tokens = max_tokens
         self._items: list[dict[str, Any]] = []
         self._item_bytes = 0
         self._response: dict[str, Any] | None = None
@@ -58,6 +59,8 @@ class ResponsesReplyBuilder(ReplyBuilder):
             raise Unusable(FILTERED if reason == "content_filter" else f"it stopped early ({reason})")
         self.id, self.served_model = response.get("id"), response.get("model")
         self.usage = _usage(response["usage"]) if response.get("usage") else None
+        # llama.cpp calls every response completed.
+        cut_off = cut_off or self._has_spent(self._max_tokens)
         # Some servers list the items only as they finish, and others only at the end.
         items = max(self._items, response.get("output") or [], key=len)
         parts: list[Part] = []

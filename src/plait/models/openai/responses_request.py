@@ -62,9 +62,14 @@ def responses_body(model_name: str, request: FittedRequest) -> dict[str, Any]:
         text=request.output and {"format": _format(request.output)},
         temperature=config.temperature,
         top_p=config.top_p,
-        max_output_tokens=config.max_output_tokens and max(config.max_output_tokens, _LEAST_OUTPUT_TOKENS),
+        max_output_tokens=output_limit(request),
         reasoning=without_none(effort=thinking.thinking_level, summary=summary) or None,
     )
+
+
+def output_limit(request: FittedRequest) -> int | None:
+    limit = request.config.max_output_tokens
+    return limit and max(limit, _LEAST_OUTPUT_TOKENS)
 
 
 def _format(output: OutputFormat) -> dict[str, Any]:
