@@ -5,7 +5,7 @@ __all__: list[str] = []
 # Of one stored value: a message, a tool's result, or a write to a state key.
 MAX_VALUE_BYTES = 16 * 2**20
 MAX_VALUE_DEPTH = 64
-# Of a message with new input. One with answers has a part for each open interrupt at most.
+# Of a message with new input, and of the answers in one request.
 MAX_MESSAGE_PARTS = 5000
 
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20

@@ -26,6 +26,15 @@ async def test_message_of_too_many_parts_is_refused(serve):
     assert (await client.say({"parts": [{"text": "a"}] * 5000})).json()["status"] == "completed"
 
 
+async def test_too_many_answers_or_keys_are_refused(serve):
+    client, many = await serve(chain(echo)), {str(number): {} for number in range(5001)}
+    assert_refused(await client.post(f"{S}/runs", json={"answers": many}), 422, "invalid", "at most 5000")
+    assert_refused(await client.post(f"{S}/runs", json=many), 422, "invalid", "has 5,001 keys")
+    resume = [{"interruptId": id, "status": "resolved"} for id in many]
+    response = await client.post("/v1/users/u/ag-ui", json=thread("hi", resume=resume))
+    assert_refused(response, 422, "invalid", "at most 5,000 entries")
+
+
 @pytest.mark.parametrize("path", [f"{S}/runs", f"{S}/fork", "/v1/users/u/ag-ui", "/v1/memory/entries"])
 async def test_body_of_too_many_values_is_refused_before_it_is_validated(serve, path):
     response = await (await serve(chain(echo))).post(path, json={"messages": [[1] * 1000] * 100})

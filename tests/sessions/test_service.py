@@ -8,12 +8,12 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 
 from plait.agents import LlmAgent
 from plait.errors import InvalidArgument, LeaseLost, RunFailed, SessionNotFound
-from plait.graph import State, StateGraph, append_list, interrupt
+from plait.graph import NodeConfig, State, StateGraph, append_list, interrupt
 from plait.graph.engine.checkpointer import Checkpointer
 from plait.runners import Runner, answer
 from plait.sessions import SqlSessionService
 from plait.storage.base import SessionKey
-from plait.testing import ScriptedModel
+from plait.testing import ScriptedModel, tool_call
 from tests.support.graphs import IDS, App, agent_of, chain, link
 
 KEY = {"app_name": "app", **IDS}
@@ -232,3 +232,18 @@ async def test_events_are_read_from_any_point(service):
     assert await service.get_events(**KEY, after=len(events)) == []
     brief = await service.get_session(**KEY, state=False, events=False)
     assert (brief.state, brief.events, brief.event_count) == ({}, [], len(events))
+
+
+async def test_stored_events_equal_those_that_were_yielded():
+    def fail():
+        raise OSError("x" * 200)
+
+    async def note(state):
+        return {"node_responses": {"note": 2**70}}
+
+    model = ScriptedModel([tool_call("fail"), "done"])
+    graph = StateGraph().add_node("note", note, config=NodeConfig(description="Notes"))
+    app = App(link(graph.add_agent_node("ask", LlmAgent("a", model=model, tools=[fail])), "note", "ask"))
+    yielded = [event for event in await app.send() if not event.partial]
+    stored = (await app.session()).events[1:]
+    assert [event.model_dump() for event in stored] == [event.model_dump() for event in yielded]

@@ -11,6 +11,7 @@ from fastapi import APIRouter
 from plait.agents.history import input_text
 from plait.errors import InvalidArgument, PlaitError, ResumeError
 from plait.events import USER
+from plait.limits import MAX_MESSAGE_PARTS
 from plait.runners import answer
 from plait.runtime.request import Submission
 from plait.server.access import PathId
@@ -35,6 +36,8 @@ async def run_ag_ui(
 ) -> EventStream:
     """Run the last user message of an AG-UI thread, or answer its interrupts with `resume`."""
     session, entries = body.thread_id, body.resume or []
+    if len(entries) > MAX_MESSAGE_PARTS:
+        raise InvalidArgument(f"resume may have at most {MAX_MESSAGE_PARTS:,} entries. Send them in batches.")
     if len({entry.interrupt_id for entry in entries}) < len(entries):
         raise InvalidArgument("resume names an interrupt twice. Give one entry for each.")
     declined = any(entry.status == "cancelled" for entry in entries)

@@ -18,11 +18,20 @@ T = TypeVar("T")
 
 # Every backend can compare a count with this.
 MAX_NUMBER = 2**31 - 1
+_MAX_KEYS = 100
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_keys(cls, data: Any) -> Any:
+        # Otherwise each unknown key would become an error of its own.
+        if isinstance(data, dict) and len(data) > _MAX_KEYS:
+            raise ValueError(f"This has {len(data):,} keys. It takes only: {', '.join(cls.model_fields)}.")
+        return data
 
 
 class Page(BaseModel, Generic[T]):
@@ -55,7 +64,7 @@ class RunRequest(Body):
     """A `message`, or `answers` by the id of their interrupt."""
 
     message: Annotated[str, Field(min_length=1)] | Message | None = None
-    answers: dict[str, dict[str, Any]] | None = Field(None, min_length=1)
+    answers: dict[str, dict[str, Any]] | None = Field(None, min_length=1, max_length=MAX_MESSAGE_PARTS)
     abandon: bool = Field(False, strict=True)
     queue: bool = Field(False, strict=True)
 

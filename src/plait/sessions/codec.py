@@ -13,6 +13,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from langgraph.types import Interrupt, Overwrite, Send, TimeoutPolicy
+from pydantic_core import PydanticUndefined
 
 from plait import events, types
 from plait.errors import StateError, StorageError
@@ -41,6 +42,11 @@ _DEFAULTS = {
     kind: events.field_defaults(kind) for kind in _PLAIT_CLASSES.values() if issubclass(kind, types.Data)
 }
 _NO_DEFAULT = object()
+# The fields that are required, or whose default is made anew each time.
+_WITHOUT_DEFAULT = {
+    kind: {name for name, default in defaults.items() if default is PydanticUndefined}
+    for kind, defaults in _DEFAULTS.items()
+}
 _PHASES = {phase: [Tag.ENUM, "ExecutionPhase", phase.value] for phase in events.ExecutionPhase}
 _COLLECTIONS: dict[type, int] = {
     list: Tag.LIST,
@@ -100,20 +106,23 @@ class Codec:
     def encode_event(self, data: types.Data) -> Tree:
         """Return the tree of one of Plait's own events, or of a part of one.
 
-        It is what `encode` gives, but for empty actions. Each step has two events, so plain fields skip a call.
+        Each step has two events, so this is quicker than `encode`: it passes over the fields that were never set.
         """
-        defaults, fields = _DEFAULTS[type(data)], {}
-        for name, item in data.__dict__.items():
-            if item is defaults.get(name, _NO_DEFAULT):
-                continue
-            kind = type(item)
-            if kind is float or (kind is str and len(item) <= _LONG_TEXT):
+        values, fields = data.__dict__, {}
+        for name in _WITHOUT_DEFAULT[type(data)] | data.__pydantic_fields_set__:
+            kind = type(item := values[name])
+            if (
+                (kind is str and len(item) <= _LONG_TEXT)
+                or kind is float
+                or (kind is int and 0 <= item < 2**63)
+            ):
                 fields[name] = item
-            elif kind is events.EventActions and not any(item.__dict__.values()):
-                continue
+            elif kind is events.ExecutionPhase:
+                fields[name] = _PHASES[item]
             elif kind in _DEFAULTS:
-                fields[name] = self.encode_event(item)
-            else:
+                if kind is not events.EventActions or any(item.__dict__.values()):
+                    fields[name] = self.encode_event(item)
+            elif item is not _DEFAULTS[type(data)][name]:
                 fields[name] = self.encode(item, "The event", bounded=False)
         return [Tag.DATA, type(data).__name__, fields]
 
