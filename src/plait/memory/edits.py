@@ -16,7 +16,7 @@ def get(db: Connection, caller: Caller, id: str) -> Record | None:
 
 def add(engine: Engine, caller: Caller, record: Record, key: str | None) -> Added:
     (vector,) = engine.embed([record.text])
-    with engine.backend.write(caller.user) as db:
+    with engine.write_transaction(caller.user) as db:
         return activity.once(db, caller, key, lambda: _add(db, caller, record, vector))
 
 
@@ -37,7 +37,7 @@ def update(engine: Engine, caller: Caller, id: str, content: str) -> Record:
         draft = _editable(db, caller, id)
     draft.content = content
     (vector,) = engine.embed([draft.text])
-    with engine.backend.write(caller.user) as db:
+    with engine.write_transaction(caller.user) as db:
         record = _editable(db, caller, id)
         if record.content == content:
             return record

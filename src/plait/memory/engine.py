@@ -2,12 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+from plait.errors import StorageError
 from plait.memory.backends.base import Backend, Connection
 from plait.memory.embedders import Embedder
+from plait.memory.tables import maintenance
 from plait.memory.tables.entries import Vector
 
 if TYPE_CHECKING:
@@ -41,6 +44,10 @@ class Engine:
         made = dict(zip(wanted, vectors.documents(wanted), strict=True)) if vectors else {}
         return [made.get(text) for text in texts]
 
+    def write_transaction(self, user: str | None) -> AbstractContextManager[Connection]:
+        """Open a transaction for a caller's write. It blocks, so use it inside `call`."""
+        return self.backend.write(user)
+
     async def call(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._threads.submit(work))
 
@@ -53,7 +60,7 @@ class Engine:
 
     async def write(self, user: str | None, work: Callable[[Connection], T]) -> T:
         def transaction() -> T:
-            with self.backend.write(user) as db:
+            with self.write_transaction(user) as db:
                 return work(db)
 
         return await self.call(transaction)
@@ -63,6 +70,37 @@ class Engine:
         await asyncio.to_thread(threads.shutdown)
         await asyncio.to_thread(self.backend.close)
         self._searcher = None
+
+
+class ErasedMeanwhile(StorageError):
+    """A guarded write was refused, because some user was erased after the guard was set."""
+
+
+class GuardedEngine(Engine):
+    """Works through another engine, and refuses writes once the count of erasures is not `erasures`."""
+
+    def __init__(self, engine: Engine, erasures: int) -> None:
+        self._inner: Engine = engine._inner if isinstance(engine, GuardedEngine) else engine
+        self._erasures = erasures
+        self.backend, self._embedder = engine.backend, engine._embedder
+
+    @property
+    def searcher(self) -> "Searcher":
+        return self._inner.searcher
+
+    @contextmanager
+    def write_transaction(self, user: str | None) -> Iterator[Connection]:
+        with self.backend.write(user) as db:
+            # The transaction holds the user's lock, so their erasure is either counted here or comes after.
+            if maintenance.erasures(db) != self._erasures:
+                raise ErasedMeanwhile("A user was erased while this write was prepared. Nothing was written.")
+            yield db
+
+    async def call(self, work: Callable[[], T]) -> T:
+        return await self._inner.call(work)
+
+    async def close(self) -> None:
+        await self._inner.close()
 
 
 def _threads() -> ThreadPoolExecutor:

@@ -199,7 +199,7 @@ class MemoryMethods(ABC):
         """The same entries, within the same scope, as a LangGraph store. `("a", "b")` is namespace `a/b`."""
         from plait.memory.langgraph_store.store import LangGraphStore
 
-        return LangGraphStore(self._engine, self._caller, ttl, force_unsafe)
+        return LangGraphStore(lambda: self._engine, self._caller, ttl, force_unsafe)
 
     async def start_agent_session(self, agent_id: str, *, namespace: str | None = None) -> str:
         """Record a session and act as this agent from here on. Returns the session's id.

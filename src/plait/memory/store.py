@@ -12,7 +12,7 @@ from plait.memory import checks, embedders
 from plait.memory.backends import backend_at
 from plait.memory.bindings import Bindings
 from plait.memory.embedders import Embedder
-from plait.memory.engine import Engine
+from plait.memory.engine import Engine, GuardedEngine
 from plait.memory.methods import MemoryMethods
 from plait.memory.results import Owner, Page
 from plait.memory.scope import NOBODY, Caller
@@ -57,6 +57,13 @@ class AgentMemory(MemoryMethods):
     async def close(self) -> None:
         """End this handle's session, if it has one. The store stays open."""
         await self.end_session()
+
+    async def _guard_against_erasure(self) -> None:
+        """Make this handle's later writes raise `ErasedMeanwhile` if any user is erased from now on.
+
+        Call it again to accept the erasures so far.
+        """
+        self._engine = GuardedEngine(self._engine, await self._engine.read(maintenance.erasures))
 
     def _caller(self) -> Caller:
         return self._fixed

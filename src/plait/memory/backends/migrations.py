@@ -58,4 +58,9 @@ MIGRATIONS: list[list[str]] = [
             user_id {name} NOT NULL, owner {name} NOT NULL, key {name} NOT NULL, result TEXT NOT NULL,
             PRIMARY KEY (user_id, owner, key))""",
     ],
+    [
+        # One row that counts erasures. It doesn't say whose they were.
+        "CREATE TABLE memory_erasures (id {integer} PRIMARY KEY, total {integer} NOT NULL)",
+        "INSERT INTO memory_erasures VALUES (1, 0)",
+    ],
 ]

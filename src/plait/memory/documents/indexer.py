@@ -134,7 +134,7 @@ class Indexer:
         known = _by_text(stored)
         texts = [r.text for r in wanted if r.text not in known and not self._orphans.get(r.text)]
         vectors = dict(zip(texts, self._engine.embed(texts), strict=True))
-        with self._engine.backend.write(self._caller.user) as db:
+        with self._engine.write_transaction(self._caller.user) as db:
             # Read again under the lock: another process may be indexing the same folder.
             spare = _by_text(self._stored(db, "e.source = ?", source))
             for record in wanted:

@@ -131,7 +131,7 @@ def import_from(engine: Engine, path: Path) -> int:
         count += _import_entries(engine, batch)
     others = (item for items in files for item in items if isinstance(item, Activity))
     while rows := list(itertools.islice(others, _BATCH)):
-        with engine.backend.write(None) as db:
+        with engine.write_transaction(None) as db:
             for row in rows:
                 db.insert(row.table, row.model_dump(), "ON CONFLICT DO NOTHING")
     return count
@@ -164,7 +164,7 @@ def _import_entries(engine: Engine, batch: list[ExportedEntry]) -> int:
     with engine.backend.read() as db:
         pairs = [pair for pair in pairs if not _exists(db, pair[0])]
     vectors, count = engine.embed([record.text for record, _ in pairs]), 0
-    with engine.backend.write(None) as db:
+    with engine.write_transaction(None) as db:
         for (record, history), vector in zip(pairs, vectors, strict=True):
             if not _exists(db, record):
                 entries.insert(db, record, vector)

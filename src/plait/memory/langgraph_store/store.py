@@ -43,12 +43,21 @@ class LangGraphStore(BaseStore):
     supports_ttl = True
 
     def __init__(
-        self, engine: Engine, caller: Callable[[], Caller], ttl: TTLConfig | None, force_unsafe: bool
+        self,
+        engine: Callable[[], Engine],
+        caller: Callable[[], Caller],
+        ttl: TTLConfig | None,
+        force_unsafe: bool,
     ) -> None:
-        self._engine = engine
+        self._get_engine = engine
         self._caller = caller
         self._force_unsafe = force_unsafe
         self.ttl_config = ttl
+
+    @property
+    def _engine(self) -> Engine:
+        # Looked up each time, since a handle changes its engine when it is guarded against erasure.
+        return self._get_engine()
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         return self._batch(self._caller(), list(ops))
@@ -65,7 +74,7 @@ class LangGraphStore(BaseStore):
         results = [self._read(caller, op) for op in ops]
         if puts:
             vectors = self._engine.embed([draft.text for _, draft in puts])
-            with self._engine.backend.write(caller.user) as db:
+            with self._engine.write_transaction(caller.user) as db:
                 for (op, draft), vector in zip(puts, vectors, strict=True):
                     _put(db, caller, draft, vector, delete=op.value is None)
         return results
@@ -145,7 +154,7 @@ class LangGraphStore(BaseStore):
 
     def _refresh(self, caller: Caller, records: list[Record]) -> None:
         if seqs := [record.seq for record in records if record.ttl and record.user_id == caller.user]:
-            with self._engine.backend.write(caller.user) as db:
+            with self._engine.write_transaction(caller.user) as db:
                 db.run("UPDATE memory_entries SET expires_at = ? + ttl WHERE seq = ANY(?)", time.time(), seqs)
 
 

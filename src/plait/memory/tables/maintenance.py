@@ -39,7 +39,15 @@ def erase_user(db: Connection, user: str) -> int:
         for table in activity.TABLES:
             db.run(f"DELETE FROM {table} WHERE user_id = ?", user)
         sizes = db.run("DELETE FROM memory_buckets WHERE user_id = ? RETURNING size", user)
-    return sum(size for (size,) in sizes)
+        erased: int = sum(size for (size,) in sizes)
+    # Last, because erasures of other users wait for this row until the commit.
+    db.run("UPDATE memory_erasures SET total = total + 1")
+    return erased
+
+
+def erasures(db: Connection) -> int:
+    """How many times a user has been erased from this store."""
+    return int(db.value("SELECT total FROM memory_erasures"))
 
 
 def compact(backend: Backend) -> None:
