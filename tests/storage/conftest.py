@@ -1,5 +1,6 @@
 import pytest
 
+from plait.storage.in_memory import InMemoryStorage
 from tests.support.storages import storage_at
 
 
@@ -15,3 +16,10 @@ async def connect():
     yield connect
     for storage in opened:
         await storage.close()
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres", "mariadb", "redis"])
+def storage(request, connect):
+    if request.param == "memory":
+        return InMemoryStorage()
+    return connect(request.getfixturevalue(f"{request.param}_url"))

@@ -10,17 +10,9 @@ import pytest
 
 from plait.errors import InvalidArgument, LeaseLost, SessionBusy
 from plait.storage.base import MAX_ID_LENGTH, MAX_NAME_LENGTH, NEW, Batch, Query, SessionKey
-from plait.storage.in_memory import InMemoryStorage
 from tests.support.storages import KEY, lapsed, lease_on, save
 
 OTHER = KEY._replace(session_id="s2")
-
-
-@pytest.fixture(params=["memory", "sqlite", "postgres", "mariadb", "redis"])
-def storage(request, connect):
-    if request.param == "memory":
-        return InMemoryStorage()
-    return connect(request.getfixturevalue(f"{request.param}_url"))
 
 
 async def test_a_missing_session_reads_as_nothing(storage):

@@ -69,7 +69,7 @@ async def test_a_database_from_a_newer_release_is_refused(db_url, connect, reque
     await storage.close()
 
     def set_version(version):
-        update = f"UPDATE plait_storage_version SET version = {version}"
+        update = f"UPDATE plait_storage_version SET version = {version} WHERE version > 1"
         backend = request.node.callspec.params["db_url"]
         if backend == "sqlite":
             with closing(sqlite3.connect(db_url.removeprefix("sqlite:///"))) as database, database:
@@ -83,5 +83,5 @@ async def test_a_database_from_a_newer_release_is_refused(db_url, connect, reque
     set_version(99)
     with pytest.raises(StorageError, match=r"newer release of Plait \(schema 99"):
         await save(storage, head=b"overwritten")
-    set_version(1)
+    set_version(2)
     assert (await storage.read(KEY)).head == b"kept"

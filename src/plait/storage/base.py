@@ -1,7 +1,8 @@
 """The contract of a backend: reads, a lease, and one fenced commit.
 
-A session is a row with an opaque head, a numbered log of events, and named records. A backend knows
-nothing of what the bytes mean. Every failure is a `StorageError` that names the cause and no password.
+A session is a row with an opaque head, a numbered log of events, and named records. Its marks list it
+in indexes that span sessions. A backend knows nothing of what the bytes mean.
+Every failure is a `StorageError` that names the cause and no password.
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Collection, Sequence
@@ -17,7 +18,7 @@ MAX_NAME_LENGTH = 255
 
 
 class SessionKey(NamedTuple):
-    """Each part is up to `MAX_ID_LENGTH` characters of any script, without control characters.
+    """Each part is up to `MAX_ID_LENGTH` characters of any script, without NUL.
 
     Parts are compared exactly: case, accents and trailing spaces count.
     """
@@ -43,6 +44,14 @@ class SessionRow:
     lease_left: float
 
 
+class Mark(NamedTuple):
+    """A session's entry in an index of its app, such as a timer that is due at `at`."""
+
+    key: SessionKey
+    name: str
+    at: float
+
+
 @dataclass(slots=True, eq=False)
 class Lease:
     """The right to write one session. The backend advances `revision` and `event_count` at each commit.
@@ -65,6 +74,9 @@ class Batch:
 
     Record names are printable ASCII of up to `MAX_NAME_LENGTH` characters; a put replaces.
     `waiting` is stored with `status`, and only then.
+
+    `marks` maps a mark's name to its index and a finite `at`, or to `None` to remove it. Names of marks
+    and indexes are printable ASCII of up to 128 characters, compared exactly.
     """
 
     head: bytes | None = None
@@ -75,6 +87,7 @@ class Batch:
     deletes: list[str] = field(default_factory=list)
     delete_prefixes: list[str] = field(default_factory=list)
     release: bool = False
+    marks: dict[str, tuple[str, float] | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -127,9 +140,13 @@ class Storage(Protocol):
         A lease has one commit in flight at a time. Returning a future spares each step a task.
         """
 
-    async def amend(self, key: SessionKey, name: str, data: bytes | None) -> bool:
+    async def amend(
+        self, key: SessionKey, name: str, data: bytes | None, mark: tuple[str, float] | None = None
+    ) -> bool:
         """Durably put one record, or with `None` delete it, whoever holds the lease. False without a session.
 
+        `mark` is an index and an `at`, to which the mark of the same name is set in the same transaction.
+        Without it, marks are left alone.
         After a dropped connection it may be applied again, also over a commit made in between.
         """
 
@@ -157,8 +174,25 @@ class Storage(Protocol):
     async def find(self, query: Query) -> tuple[list[SessionRow], str | None]:
         """A page of sessions, and the cursor of the next if there is one."""
 
+    async def marked(
+        self,
+        app_name: str,
+        index: str,
+        *,
+        until: float | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> tuple[list[Mark], str | None]:
+        """A page of an index's marks with `at <= until`, earliest first, and the cursor of the next page.
+
+        Its cost must not grow with the marks or sessions stored.
+        """
+
+    async def marks(self, key: SessionKey) -> dict[str, tuple[str, float]]:
+        """The index and `at` of each of a session's marks, by name."""
+
     async def delete(self, key: SessionKey) -> bool:
-        """Remove a session with its events and records, leased or not. False if there was none."""
+        """Remove a session with its events, records and marks, leased or not. False if there was none."""
 
     async def compact(self) -> None:
         """Reclaim the space of deleted data, and wipe its bytes, where the backend can."""

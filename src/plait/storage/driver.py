@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from plait.database.base import Database
 from plait.storage.base import Batch, Lease, Query, SessionKey, SessionRow
-from plait.storage.cursors import Position
+from plait.storage.cursors import MarkPosition, Position
 
 MICROSECONDS = 1_000_000
 
@@ -78,7 +78,9 @@ class Connection(Protocol):
     def release(self, key: SessionKey, token: str) -> bool:
         """End the lease, if `token` still holds it."""
 
-    def amend(self, key: SessionKey, name: str, data: bytes | None) -> bool: ...
+    def amend(
+        self, key: SessionKey, name: str, data: bytes | None, mark: tuple[str, float] | None
+    ) -> bool: ...
 
     def request_cancel(self, key: SessionKey) -> bool: ...
 
@@ -98,6 +100,13 @@ class Connection(Protocol):
 
     def find(self, query: Query, below: Position, limit: int) -> list[StoredRow]:
         """The latest sessions before `below` that match the query's filters, in any order."""
+
+    def marked(
+        self, app_name: str, index: str, after: MarkPosition, until: float, limit: int
+    ) -> list[tuple[MarkPosition, SessionKey]]:
+        """The first marks above `after` with `at <= until`, in order."""
+
+    def marks(self, key: SessionKey) -> dict[str, tuple[str, float]]: ...
 
     def delete(self, key: SessionKey) -> None: ...
 

@@ -1,6 +1,7 @@
 """The storage contract on dicts, for tests and for sessions that need not outlive the process."""
 
 import asyncio
+import bisect
 import heapq
 import itertools
 import threading
@@ -10,13 +11,14 @@ from dataclasses import dataclass, field
 
 from plait.errors import LeaseLost
 from plait.events import new_id
-from plait.storage.base import NEW, Batch, Lease, Query, SessionKey, SessionRow, busy, lost
-from plait.storage.cursors import Position, from_cursor, to_cursor
+from plait.storage.base import NEW, Batch, Lease, Mark, Query, SessionKey, SessionRow, busy, lost
+from plait.storage.cursors import MarkPosition, Position, from_cursor, mark_page, mark_range, to_cursor
 
 
 @dataclass(slots=True)
 class _Session:
     key: SessionKey
+    row_id: int
     created_at: float
     updated_at: float
     # Orders sessions by their last update even where the clock gives two the same time.
@@ -30,6 +32,7 @@ class _Session:
     revision: int = 0
     events: list[bytes] = field(default_factory=list)
     records: dict[str, bytes] = field(default_factory=dict)
+    marks: dict[str, tuple[str, float]] = field(default_factory=dict)
     # Record names by their first character, so that a prefix is found without a pass over all history.
     groups: dict[str, set[str]] = field(default_factory=dict)
 
@@ -77,6 +80,8 @@ class InMemoryStorage:
 
     def __init__(self) -> None:
         self._sessions: dict[SessionKey, _Session] = {}
+        # Sorted lists, by app and index.
+        self._indexes: dict[tuple[str, str], list[tuple[MarkPosition, SessionKey]]] = {}
         self._ticks = itertools.count()
         self._lock = threading.Lock()
 
@@ -89,7 +94,7 @@ class InMemoryStorage:
             if session is None:
                 if not create:
                     return None
-                session = self._sessions[key] = _Session(key, now, now, next(self._ticks))
+                session = self._sessions[key] = _Session(key, next(self._ticks), now, now, next(self._ticks))
             if left := session.lease_left:
                 raise busy(key, left)
             session.token, session.expires_at, session.cancel = new_id(), now + seconds, False
@@ -115,6 +120,8 @@ class InMemoryStorage:
                 session.write(name, None)
             for name, data in batch.puts.items():
                 session.write(name, data)
+            for name, mark in batch.marks.items():
+                self._set_mark(session, name, mark)
             session.events += batch.events
             if batch.head is not None:
                 session.head = batch.head
@@ -127,14 +134,30 @@ class InMemoryStorage:
             lease.revision = session.revision = session.revision + 1
             lease.event_count = len(session.events)
 
+    def _set_mark(self, session: _Session, name: str, mark: tuple[str, float] | None) -> None:
+        key = session.key
+        if old := session.marks.pop(name, None):
+            entries = self._indexes[key.app_name, old[0]]
+            del entries[bisect.bisect_left(entries, (MarkPosition(old[1], session.row_id, name), key))]
+            if not entries:
+                del self._indexes[key.app_name, old[0]]
+        if mark:
+            index, at = session.marks[name] = mark
+            entries = self._indexes.setdefault((key.app_name, index), [])
+            bisect.insort(entries, (MarkPosition(at, session.row_id, name), key))
+
     def _held(self, lease: Lease) -> _Session | None:
         session = self._sessions.get(lease.key)
         return session if session and session.token == lease.token else None
 
-    async def amend(self, key: SessionKey, name: str, data: bytes | None) -> bool:
+    async def amend(
+        self, key: SessionKey, name: str, data: bytes | None, mark: tuple[str, float] | None = None
+    ) -> bool:
         with self._lock:
             if session := self._sessions.get(key):
                 session.write(name, data)
+                if mark:
+                    self._set_mark(session, name, mark)
             return session is not None
 
     async def request_cancel(self, key: SessionKey) -> bool:
@@ -183,9 +206,34 @@ class InMemoryStorage:
             cursor = to_cursor(Position(page[-1].recency, 0)) if len(found) > len(page) else None
             return [session.row() for session in page], cursor
 
+    async def marked(
+        self,
+        app_name: str,
+        index: str,
+        *,
+        until: float | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> tuple[list[Mark], str | None]:
+        after, latest = mark_range(cursor, until, limit)
+        with self._lock:
+            entries = self._indexes.get((app_name, index), [])
+            start = bisect.bisect_right(entries, after, key=lambda entry: entry[0])
+            return mark_page(
+                [entry for entry in entries[start : start + limit + 1] if entry[0].at <= latest], limit
+            )
+
+    async def marks(self, key: SessionKey) -> dict[str, tuple[str, float]]:
+        with self._lock:
+            session = self._sessions.get(key)
+            return dict(session.marks) if session else {}
+
     async def delete(self, key: SessionKey) -> bool:
         with self._lock:
-            return self._sessions.pop(key, None) is not None
+            if session := self._sessions.pop(key, None):
+                for name in list(session.marks):
+                    self._set_mark(session, name, None)
+            return session is not None
 
     async def compact(self) -> None:
         """Do nothing: deleted sessions take no space."""

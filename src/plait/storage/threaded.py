@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Collection
 
 from plait.errors import InvalidArgument
-from plait.storage.base import Batch, Lease, Query, SessionKey, SessionRow, busy
+from plait.storage.base import Batch, Lease, Mark, Query, SessionKey, SessionRow, busy
 from plait.storage.channel import PubSubChannel
-from plait.storage.cursors import Position, from_cursor, to_cursor
+from plait.storage.cursors import Position, from_cursor, mark_page, mark_range, to_cursor
 from plait.storage.driver import MICROSECONDS, Commit, Connection, Driver, StoredRow, text
 from plait.storage.pool import Pool
 
@@ -46,8 +46,10 @@ class ThreadedStorage:
     def commit(self, lease: Lease, batch: Batch) -> asyncio.Future[None]:
         return self._writer(lease.key).run(Commit(lease, batch))
 
-    async def amend(self, key: SessionKey, name: str, data: bytes | None) -> bool:
-        return await self._writer(key).run(lambda db: db.amend(key, name, data))
+    async def amend(
+        self, key: SessionKey, name: str, data: bytes | None, mark: tuple[str, float] | None = None
+    ) -> bool:
+        return await self._writer(key).run(lambda db: db.amend(key, name, data, mark))
 
     async def request_cancel(self, key: SessionKey) -> bool:
         return await self._writer(key).run(lambda db: db.request_cancel(key))
@@ -88,6 +90,24 @@ class ThreadedStorage:
         page = sorted(found, key=StoredRow.position, reverse=True)[: query.limit]
         cursor = to_cursor(page[-1].position()) if len(found) > len(page) else None
         return [each.row() for each in page], cursor
+
+    async def marked(
+        self,
+        app_name: str,
+        index: str,
+        *,
+        until: float | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> tuple[list[Mark], str | None]:
+        after, latest = mark_range(cursor, until, limit)
+        most = min(limit + 1, _HIGHEST)
+        return mark_page(
+            await self._readers.run(lambda db: db.marked(app_name, index, after, latest, most)), limit
+        )
+
+    async def marks(self, key: SessionKey) -> dict[str, tuple[str, float]]:
+        return await self._readers.run(lambda db: db.marks(key))
 
     async def delete(self, key: SessionKey) -> bool:
         # Existence is read first, since a delete that is retried after a lost reply finds nothing.

@@ -1,6 +1,7 @@
 """The operations on sessions, each as one call of `sessions.lua`."""
 
 import logging
+import struct
 from collections.abc import Collection, Iterator, Sequence
 from importlib.resources import files
 from typing import Any
@@ -13,13 +14,14 @@ from plait.database.address import Address
 from plait.database.base import Database, Fault
 from plait.errors import InvalidArgument
 from plait.storage.base import NEW, Lease, Query, SessionKey
-from plait.storage.cursors import Position
+from plait.storage.cursors import MarkPosition, Position
 from plait.storage.driver import Commit, Driver, StoredRow, microseconds, prefix_end
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY = "plait:version"
 _SCRIPT = files("plait.storage.redis").joinpath("sessions.lua").read_text("utf-8")
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_password", "ssl_cert_reqs")
+_SIGN_BIT, _ALL_BITS = 2**63, 2**64 - 1
 _FAULTS = {
     "maxmemory": Fault.FULL,
     "No space left": Fault.FULL,
@@ -66,6 +68,7 @@ class _Connection:
                 batch.deletes,
                 [item for record in batch.puts.items() for item in record],
                 batch.events,
+                [item for name, mark in batch.marks.items() for item in (name, _encode_mark(mark))],
             ):
                 arguments += len(values), *values
         return [bool(applied) for applied in self._call("write", *arguments)]
@@ -76,8 +79,8 @@ class _Connection:
     def release(self, key: SessionKey, token: str) -> bool:
         return bool(self._call("release", *key, token))
 
-    def amend(self, key: SessionKey, name: str, data: bytes | None) -> bool:
-        return bool(self._call("amend", *key, name, *([] if data is None else [data])))
+    def amend(self, key: SessionKey, name: str, data: bytes | None, mark: tuple[str, float] | None) -> bool:
+        return bool(self._call("amend", *key, name, _encode_mark(mark), *([] if data is None else [data])))
 
     def request_cancel(self, key: SessionKey) -> bool:
         return bool(self._call("request_cancel", *key))
@@ -109,6 +112,24 @@ class _Connection:
             map(StoredRow._make, self._call("find", *filters, int(query.waiting_only), *below, limit))
         )
 
+    def marked(
+        self, app_name: str, index: str, after: MarkPosition, until: float, limit: int
+    ) -> list[tuple[MarkPosition, SessionKey]]:
+        start = _sortable(after.at), max(after.row_id, 0), after.name
+        rows = self._call("marked", app_name, index, *start, _sortable(until), limit)
+        return [
+            (
+                MarkPosition(_number(at), row, name.decode()),
+                SessionKey(app_name, user.decode(), session.decode()),
+            )
+            for at, row, name, user, session in rows
+        ]
+
+    def marks(self, key: SessionKey) -> dict[str, tuple[str, float]]:
+        flat = self._call("marks", *key)
+        pairs = zip(flat[::2], flat[1::2], strict=True)
+        return {name.decode(): (mark[16:].decode(), _number(mark[:16])) for name, mark in pairs}
+
     def delete(self, key: SessionKey) -> None:
         self._call("delete", *key)
 
@@ -139,6 +160,21 @@ class _Connection:
     def close(self) -> None:
         self._subscriber.close()
         self._client.close()
+
+
+def _encode_mark(mark: tuple[str, float] | None) -> str:
+    return _sortable(mark[1]) + mark[0] if mark else ""
+
+
+def _sortable(number: float) -> str:
+    """Sixteen hex digits that sort as the numbers do. Adding 0.0 turns -0.0 into 0.0."""
+    bits = int.from_bytes(struct.pack(">d", number + 0.0))
+    return f"{bits ^ (_ALL_BITS if bits & _SIGN_BIT else _SIGN_BIT):016x}"
+
+
+def _number(sortable: bytes) -> float:
+    bits = int(sortable, 16)
+    return float(struct.unpack(">d", (bits ^ (_SIGN_BIT if bits & _SIGN_BIT else _ALL_BITS)).to_bytes(8))[0])
 
 
 class _RedisDatabase(Database):
@@ -174,6 +210,8 @@ class _RedisDatabase(Database):
             if (version := client.get(_VERSION_KEY)) is None:
                 client.set(_VERSION_KEY, VERSION, nx=True)
             self.refuse_if_newer(int(version or VERSION), VERSION)
+            while int(version or VERSION) < VERSION:
+                version = client.register_script(_SCRIPT)(args=["migrate", _encode_mark(("due", 0))])
             self._warn_if_not_durable(client)
         except BaseException:
             client.close()

@@ -6,6 +6,8 @@
 --   plait:s:N:events      list
 --   plait:s:N:records     hash
 --   plait:s:N:names       sorted set  the records' names, to find them by prefix
+--   plait:s:N:marks       hash        name -> `at` as 16 sortable hex digits, then the index
+--   plait:marks:INDEX     sorted set  the marks of an app's index, as `at`, number and name
 --   plait:index:FILTERS   sorted set  the sessions that match, as time and number
 
 local call = redis.call
@@ -101,10 +103,28 @@ local function records(key, names, first)
   return found
 end
 
+local function marks_key(app, index_name)
+  return 'plait:marks:' .. joined(app, index_name, '')
+end
+
+local function mark_member(at, id, name)
+  return at .. string.format('%016.0f', id) .. name
+end
+
+-- `mark` is in the form of `plait:s:N:marks`, or empty to remove the mark.
+local function set_mark(id, name, mark)
+  local key = row_key(id) .. ':marks'
+  local app, old = call('HGET', row_key(id), 'app_name'), call('HGET', key, name)
+  -- This comes first, so that a server that is out of memory refuses the whole change.
+  if mark == '' then call('HDEL', key, name) else call('HSET', key, name, mark) end
+  if old then call('ZREM', marks_key(app, old:sub(17)), mark_member(old:sub(1, 16), id, name)) end
+  if mark ~= '' then call('ZADD', marks_key(app, mark:sub(17)), 0, mark_member(mark:sub(1, 16), id, name)) end
+end
+
 local function commit()
   local id, token, revision, span = take(), take(), take(), take()
   local changes, status, ranges = take_list(), take_list(), take_list()
-  local deletes, puts, events = take_list(), take_list(), take_list()
+  local deletes, puts, events, marks = take_list(), take_list(), take_list(), take_list()
   local key = row_key(id)
   local fence = call('HMGET', key, 'token', 'revision')
   if fence[1] ~= token or fence[2] ~= revision then return 0 end
@@ -120,6 +140,7 @@ local function commit()
   drop(key, deletes)
   for i = 1, #puts, 2 do put(key, puts[i], puts[i + 1]) end
   for _, event in ipairs(events) do call('RPUSH', key .. ':events', event) end
+  for i = 1, #marks, 2 do set_mark(id, marks[i], marks[i + 1]) end
   return 1
 end
 
@@ -166,7 +187,8 @@ end
 function operations.amend()
   local id, key = take_session()
   if not id then return 0 end
-  local name, data = take(), take()
+  local name, mark, data = take(), take(), take()
+  if mark ~= '' then set_mark(id, name, mark) end
   if data then put(key, name, data) else drop(key, {name}) end
   return 1
 end
@@ -222,10 +244,51 @@ function operations.find()
   return rows
 end
 
+function operations.marked()
+  local key = marks_key(take(), take())
+  local after, last, limit = mark_member(take(), take(), take()), take(), tonumber(take())
+  local rows = {}
+  while #rows < limit do
+    local members = call('ZRANGEBYLEX', key, '(' .. after, '(' .. last .. '~', 'LIMIT', 0, math.min(limit - #rows, 1000))
+    if not members[1] then break end
+    for _, member in ipairs(members) do
+      local id = tonumber(member:sub(17, 32))
+      local row = call('HMGET', row_key(id), 'user_id', 'session_id')
+      -- A process of an earlier release deletes a session without its marks.
+      if row[1] then rows[#rows + 1] = {member:sub(1, 16), id, member:sub(33), row[1], row[2]} end
+      after = member
+    end
+  end
+  return rows
+end
+
+function operations.marks()
+  local id, key = take_session()
+  return id and call('HGETALL', key .. ':marks') or {}
+end
+
+-- From version 1 to 2: a session that was already waiting may have a deadline, so it gets the mark 'due'.
+-- Each call does a batch, so that the server stays responsive, and returns the version.
+function operations.migrate()
+  if call('GET', 'plait:version') == '1' then
+    local mark, after = take(), call('GET', 'plait:migrated_to') or ''
+    local members = call('ZRANGEBYLEX', index_key('', '', '', 1), '(' .. after, '+', 'LIMIT', 0, 500)
+    for _, member in ipairs(members) do set_mark(tonumber(member:sub(17)), 'due', mark) end
+    if members[1] then
+      call('SET', 'plait:migrated_to', members[#members])
+    else
+      call('SET', 'plait:version', 2)
+      call('DEL', 'plait:migrated_to')
+    end
+  end
+  return call('GET', 'plait:version')
+end
+
 function operations.delete()
   local id, key = take_session()
   if not id then return end
   index(id, false)
+  for _, name in ipairs(call('HKEYS', key .. ':marks')) do set_mark(id, name, '') end
   call('HDEL', 'plait:ids', joined(ARGV[2], ARGV[3], ARGV[4]))
   call('UNLINK', key, key .. ':events', key .. ':records', key .. ':names')
 end

@@ -1,7 +1,7 @@
 """The operations on sessions, in SQL that every dialect runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from operator import itemgetter
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from plait.database.base import SqlDatabase
 from plait.storage.base import NEW, Lease, Query, SessionKey
-from plait.storage.cursors import Position
+from plait.storage.cursors import MarkPosition, Position
 from plait.storage.driver import Commit, StoredRow, microseconds, prefix_end, text
 from plait.storage.sql.statements import Statement, Statements
 
@@ -88,6 +88,8 @@ class SqlConnection(ABC, Generic[D]):
                     self.change(self.sql.drop_prefix, {"row": row, "low": prefix, "high": prefix_end(prefix)})
                 for statement, names in self._listed("drop", [*batch.deletes, *batch.puts]):
                     self.change(statement, names | {"row": row})
+                if batch.marks:
+                    self._set_marks(lease.key, row, batch.marks)
                 events += _split_parts(row, "number", enumerate(batch.events, lease.event_count + 1))
                 records += _split_parts(row, "name", batch.puts.items())
             for statement, rows in (self.sql.add_event, events), (self.sql.add_record, records):
@@ -101,7 +103,7 @@ class SqlConnection(ABC, Generic[D]):
     def release(self, key: SessionKey, token: str) -> bool:
         return self.change(self.sql.release, _key(key, holder=token)) == 1
 
-    def amend(self, key: SessionKey, name: str, data: bytes | None) -> bool:
+    def amend(self, key: SessionKey, name: str, data: bytes | None, mark: tuple[str, float] | None) -> bool:
         with self.transaction():
             # With the row locked, a delete of the session can't leave the record behind.
             if not self.change(self.sql.lock, _key(key)):
@@ -110,7 +112,19 @@ class SqlConnection(ABC, Generic[D]):
             self.change(self.sql.listed("drop", 1), {"row": row, "v0": name})
             if data is not None:
                 self.cursor.executemany(self.sql.add_record.text, _split_parts(row, "name", [(name, data)]))
+            if mark:
+                self._set_marks(key, row, {name: mark})
         return True
+
+    def _set_marks(self, key: SessionKey, row: int, marks: Mapping[str, tuple[str, float] | None]) -> None:
+        for statement, names in self._listed("unmark", list(marks)):
+            self.change(statement, names | {"row": row})
+        if added := [
+            {"session": row, "name": name, "app_name": key.app_name, "index_name": mark[0], "at": mark[1]}
+            for name, mark in marks.items()
+            if mark
+        ]:
+            self.cursor.executemany(self.sql.add_mark.text, added)
 
     def request_cancel(self, key: SessionKey) -> bool:
         return self.change(self.sql.request_cancel, _key(key)) == 1
@@ -151,6 +165,19 @@ class SqlConnection(ABC, Generic[D]):
         columns = tuple(column for column, value in filters.items() if value is not None)
         params = {**filters, "at": below.updated_at, "row": below.row_id, "most": limit}
         return list(map(StoredRow._make, self.rows(self.sql.find(columns, query.waiting_only), params)))
+
+    def marked(
+        self, app_name: str, index: str, after: MarkPosition, until: float, limit: int
+    ) -> list[tuple[MarkPosition, SessionKey]]:
+        params = {"app": app_name, "index": index, "until": until, "most": limit}
+        rows = self.rows(self.sql.marked, params | {"at": after.at, "row": after.row_id, "name": after.name})
+        return [
+            (MarkPosition(at, row, text(name)), SessionKey(app_name, text(user), text(session)))
+            for at, row, name, user, session in rows
+        ]
+
+    def marks(self, key: SessionKey) -> dict[str, tuple[str, float]]:
+        return {text(name): (text(index), at) for name, index, at in self.rows(self.sql.marks, _key(key))}
 
     def delete(self, key: SessionKey) -> None:
         with self.transaction():

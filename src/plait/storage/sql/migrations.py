@@ -49,4 +49,20 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (session, name, part)
         ) {table}""",
     ],
+    [
+        """CREATE TABLE IF NOT EXISTS plait_marks (
+            session BIGINT NOT NULL,
+            name {text} NOT NULL,
+            app_name {text} NOT NULL,
+            index_name {text} NOT NULL,
+            at DOUBLE PRECISION NOT NULL,
+            PRIMARY KEY (session, name)
+        ) {table}""",
+        "CREATE INDEX plait_marks_in_order ON plait_marks (app_name, index_name, at, session, name)",
+        # A session that was already waiting may have a deadline, so it is marked to be looked at once.
+        """INSERT INTO plait_marks (session, name, app_name, index_name, at)
+            SELECT s.id, 'due', s.app_name, 'due', 0 FROM plait_sessions s
+            LEFT JOIN plait_marks m ON m.session = s.id AND m.name = 'due'
+            WHERE s.waiting = 1 AND m.session IS NULL""",
+    ],
 ]

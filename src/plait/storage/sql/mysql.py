@@ -125,7 +125,9 @@ class _Connection(SqlConnection[_MySqlDatabase]):
 
     def compact(self) -> None:
         with closing(self.database.connect_without_timeout()) as raw:
-            for *_, kind, text in execute(raw, "OPTIMIZE TABLE plait_sessions, plait_events, plait_records"):
+            for *_, kind, text in execute(
+                raw, "OPTIMIZE TABLE plait_sessions, plait_events, plait_records, plait_marks"
+            ):
                 if kind.lower() == "error":
                     raise pymysql.OperationalError(0, text)
 

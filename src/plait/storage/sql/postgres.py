@@ -35,11 +35,12 @@ _ARRAYS = {
     "puts": "session:int8 name:text data:bytea",
     "drops": "session:int8 low:text high:text",
 }
+_MARKS = "session:int8 name:text app_name:text index_name:text at:float8"
 
 
-def _unnest(table: str) -> str:
+def _unnest(table: str, columns: str | None = None) -> str:
     # Behind a subquery an array's length is hidden from the planner, which then plans only once.
-    names, types = zip(*(column.split(":") for column in _ARRAYS[table].split()), strict=True)
+    names, types = zip(*(column.split(":") for column in (columns or _ARRAYS[table]).split()), strict=True)
     arrays = ", ".join(f"(SELECT %b::{kind}[])" for kind in types)
     return f"unnest({arrays}) AS {table} ({', '.join(names)})"
 
@@ -68,8 +69,17 @@ WITH fenced AS (
     WHERE drops.session IN (TABLE fenced) AND r.session = drops.session AND r.name >= low AND r.name < high
         AND (r.session, r.name) NOT IN (TABLE put)
 )
-TABLE fenced
 """
+_WRITE_WITH_MARKS = f"""{_WRITE}, changes AS (
+    SELECT * FROM {_unnest("marks", _MARKS)} WHERE session IN (TABLE fenced)
+), marked AS (
+    INSERT INTO plait_marks (session, name, app_name, index_name, at) SELECT * FROM changes WHERE at IS NOT NULL
+    ON CONFLICT (session, name) DO UPDATE SET index_name = excluded.index_name, at = excluded.at
+), unmarked AS (
+    DELETE FROM plait_marks AS m USING changes AS c WHERE c.at IS NULL AND m.session = c.session AND m.name = c.name
+)
+TABLE fenced"""
+_WRITE += "TABLE fenced"
 
 
 class _Connection(SqlConnection[PostgresDatabase]):
@@ -89,6 +99,7 @@ class _Connection(SqlConnection[PostgresDatabase]):
 
     def write(self, commits: Sequence[Commit]) -> list[bool]:
         tables: dict[str, list[Sequence[Any]]] = {table: [] for table in _ARRAYS}
+        marks: list[Sequence[Any]] = []
         for commit in commits:
             row, batch = commit.lease.row_id, commit.batch
             tables["steps"].append(tuple(step_params(commit).values()))
@@ -99,15 +110,22 @@ class _Connection(SqlConnection[PostgresDatabase]):
             tables["drops"] += [(row, prefix, prefix_end(prefix)) for prefix in batch.delete_prefixes]
             # No name lies between a name and itself followed by the lowest character.
             tables["drops"] += [(row, name, name + "\x01") for name in batch.deletes]
+            for name, mark in batch.marks.items():
+                index, at = (mark[0], float(mark[1])) if mark else (None, None)
+                marks.append((row, name, commit.lease.key.app_name, index, at))
         arrays: list[list[Any] | None] = []
         for table, rows in tables.items():
             arrays += map(list, zip(*rows, strict=True)) if rows else [None] * _ARRAYS[table].count(":")
-        fenced = {row for (row,) in self.cursor.execute(_WRITE, arrays, prepare=True).fetchall()}
+        statement = _WRITE
+        if marks:
+            statement = _WRITE_WITH_MARKS
+            arrays += map(list, zip(*marks, strict=True))
+        fenced = {row for (row,) in self.cursor.execute(statement, arrays, prepare=True).fetchall()}
         return [commit.lease.row_id in fenced for commit in commits]
 
     def compact(self) -> None:
         with self.raw.without_timeout():
-            self.cursor.execute("VACUUM (ANALYZE) plait_sessions, plait_events, plait_records")
+            self.cursor.execute("VACUUM (ANALYZE) plait_sessions, plait_events, plait_records, plait_marks")
 
     @cached_property
     def _scope(self) -> str:

@@ -17,8 +17,9 @@ sessions = _table(
 )
 events = _table("plait_events", "session number part data")
 records = _table("plait_records", "session name part data")
+marks = _table("plait_marks", "session name app_name index_name at")
 
-_s, _e, _r = sessions.c, events.c, records.c
+_s, _e, _r, _m = sessions.c, events.c, records.c, marks.c
 _ZERO: sa.ColumnElement[int] = sa.literal_column("0")
 _ONE: sa.ColumnElement[int] = sa.literal_column("1")
 _KEY = sa.and_(_s.app_name == param("app"), _s.user_id == param("user"), _s.session_id == param("sid"))
@@ -102,11 +103,20 @@ class Statements:
         self.scan = compiled(in_prefix.add_columns(_r.data))
         self.names = compiled(in_prefix.where(_r.part == _ZERO))
 
+        self.add_mark = compiled(marks.insert())
+        self.marks = compiled(sa.select(_m.name, _m.index_name, _m.at).where(_m.session == _ROW_ID))
+        self.marked = compiled(self._mark_page())
+
         self.row_id = compiled(sa.select(_s.id).where(_KEY))
         # The row goes first: that waits for a commit in flight, and fences later ones.
         self.delete = [
             compiled(table.delete().where(column == param("row")))
-            for table, column in ((sessions, _s.id), (events, _e.session), (records, _r.session))
+            for table, column in (
+                (sessions, _s.id),
+                (events, _e.session),
+                (records, _r.session),
+                (marks, _m.session),
+            )
         ]
 
     def listed(self, name: str, count: int) -> Statement:
@@ -116,6 +126,7 @@ class Statements:
             statements: dict[str, sa.ClauseElement] = {
                 "cancel_requested": sa.select(_s.token).where(_s.id.in_(values), _s.cancel == _ONE),
                 "drop": records.delete().where(_r.session == param("row"), _r.name.in_(values)),
+                "unmark": marks.delete().where(_m.session == param("row"), _m.name.in_(values)),
                 "get": sa.select(_r.name, _r.data)
                 .where(_r.session == _ROW_ID, _r.name.in_(values))
                 .order_by(_r.name, _r.part),
@@ -146,6 +157,28 @@ class Statements:
         order = both.c.updated_at.desc(), both.c.id.desc()
         page = sa.select(both.c.id).order_by(*order).limit(param("most")).subquery()
         return sa.select(*self._row).join_from(page, sessions, _s.id == page.c.id)
+
+    def _mark_page(self) -> sa.ClauseElement:
+        order = _m.at, _m.session, _m.name
+        after: sa.ColumnElement[bool] = sa.tuple_(*order) > sa.tuple_(
+            param("at"), param("row"), param("name")
+        )
+        if self._dialect.name == "mysql":
+            # MariaDB seeks in an index only for the long form of this comparison; the others, for the short.
+            in_session = sa.and_(_m.session == param("row"), _m.name > param("name"))
+            tied = sa.and_(_m.at == param("at"), sa.or_(_m.session > param("row"), in_session))
+            after = sa.or_(_m.at > param("at"), tied)
+        return (
+            sa.select(*order, _s.user_id, _s.session_id)
+            .join_from(marks, sessions, _s.id == _m.session)
+            .where(
+                _m.app_name == param("app"), _m.index_name == param("index"), after, _m.at <= param("until")
+            )
+            .order_by(*order)
+            .limit(param("most"))
+            .with_hint(marks, "FORCE INDEX (plait_marks_in_order)", "mysql")
+            .prefix_with("STRAIGHT_JOIN", dialect="mysql")
+        )
 
     def _compile(self, statement: sa.ClauseElement) -> Statement:
         compiled = statement.compile(dialect=self._dialect)
