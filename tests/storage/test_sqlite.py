@@ -39,7 +39,8 @@ async def test_a_closed_database_is_one_file_little_larger_than_its_data(path, c
     await asyncio.gather(*(storage.read(KEY) for _ in range(4)))
     await storage.close()
     assert os.listdir(path.parent) == [path.name]
-    assert path.stat().st_size < 1.35 * 100 * (10 * 1024 + 20 * 200)
+    # The table of marks and its two indexes are empty here, and take a page each.
+    assert path.stat().st_size - 3 * 4096 < 1.35 * 100 * (10 * 1024 + 20 * 200)
 
 
 def test_a_program_that_never_closes_leaves_one_file(path, run_script):
