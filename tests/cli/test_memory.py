@@ -27,6 +27,7 @@ def data(*arguments, **options):
     return json.loads(run(*arguments, "--json", **options))
 
 
+@pytest.mark.usefixtures("embedding_model_files")
 def test_entry_is_added_found_shown_and_deleted_by_its_owner_alone():
     owner = ("--agent", "a", "--user", "ann")
     id = run("add", "The laptop won't start", "--tag", "it", *owner).strip()

@@ -93,7 +93,6 @@ async def plan(state):
 
 
 async def search(source):
-    await asyncio.sleep(0.05)
     return {"findings": [source]}
 
 

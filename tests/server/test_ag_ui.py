@@ -10,7 +10,7 @@ import pytest
 
 from plait.agents import LlmAgent
 from plait.errors import ModelError
-from plait.graph import StateGraph, interrupt
+from plait.graph import NodeCallbacks, StateGraph, interrupt
 from plait.testing import ScriptedModel, tool_call
 from tests.server.harness import Gate, S, assert_refused, echo, refunds
 from tests.support.graphs import chain, side_by_side, texts
@@ -133,14 +133,17 @@ async def test_a_cancelled_interrupt_drops_the_turn_and_may_bring_a_new_message(
 
 @pytest.mark.parametrize("late", "ab")
 async def test_parallel_nodes_give_a_message_each_whichever_ends_last(chat, late):
+    ended = asyncio.Event()
+
     def model(name):
         async def respond(request):
-            await asyncio.sleep(0.2 if name == late else 0)
+            if name == late:
+                await ended.wait()
             return f"{name} " * 5
 
         return ScriptedModel(respond)
 
-    graph = StateGraph()
+    graph = StateGraph(callbacks=NodeCallbacks(after_node=[lambda *_: ended.set()]))
     for name in "ab":
         graph.add_llm_node(name, model(name))
     run = await (await chat(side_by_side(graph, "a", "b")))("hi")

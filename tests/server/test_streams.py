@@ -1,5 +1,6 @@
 import asyncio
 import socket
+import time
 import tracemalloc
 from unittest.mock import AsyncMock
 
@@ -63,7 +64,8 @@ async def test_a_stream_that_breaks_at_every_event_of_a_live_run_has_no_gap_or_r
     async def chatter(state, writer):
         for number in range(20):
             writer.write_text(f"Note {number}", partial=False)
-            await asyncio.sleep(0.01)
+            # The run stays live while the client reconnects. With saving put off, it is sent nothing yet.
+            await until(lambda wanted=number + 1: option or len(read) >= wanted)
 
     client = await serve(agent_of(chain(chatter, echo), option=option), SqlSessionService(sqlite_url))
     read, headers = [], {"Idempotency-Key": "k"}
@@ -158,8 +160,10 @@ async def test_a_quiet_stream_asks_the_database_ever_less_often(serve, monkeypat
     monkeypatch.setattr(service, "get_session", reads := AsyncMock(wraps=service.get_session))
     async with client.following("GET", f"{S}/events") as stream:
         await read_until(stream, is_end)
-        await asyncio.sleep(0.5)
-        assert reads.call_count < 100
+        began, before = time.monotonic(), reads.call_count
+        await until(lambda: reads.call_count >= before + 45)
+        # At the first pace, these would take 0.05 s. A busy machine only makes them slower.
+        assert time.monotonic() - began > 0.2
         await client.runner.run("from elsewhere", user_id="u", session_id="s")
         await read_until(stream, is_end)
 

@@ -8,7 +8,8 @@ from typing import Annotated
 from plait.errors import PlaitError
 from plait.graph import MemorySaverOption, State, StateGraph, append_list, interrupt
 from plait.sessions import session_service
-from tests.support.graphs import App, agent_of, chain, side_by_side
+from tests.support.graphs import App, Events, agent_of, chain, side_by_side
+from tests.support.waiting import until
 
 
 class Logged(State):
@@ -27,13 +28,10 @@ def step(name, log, then=None):
 
 
 async def die():
-    # Long enough for a parallel node's commit, on a busy machine too.
-    await asyncio.sleep(0.5)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 async def freeze():
-    await asyncio.sleep(0.2)
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
@@ -62,8 +60,14 @@ def payment(log, then=None):
 
 
 async def send(url, build, log, then, message, barrier=None):
+    async def after_sibling():
+        if build in (branches, unsaved_branches):
+            # An event is yielded only after its commit.
+            await until(lambda: "sibling" in Events(app.events).finished)
+        await then()
+
     async with session_service(url) as service:
-        app = App(build(log, then), service, lease_seconds=0.5)
+        app = App(build(log, then and after_sibling), service, lease_seconds=0.5)
         if barrier:
             await app.session()
             barrier.wait(60)
