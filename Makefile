@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt
+# Only the plugins in use: pytest would also load, and rewrite, every package that ships one.
+# Many tests wait for a server or a lease, so there is one more of them at a time than two cores would suggest.
+PYTEST := $(BIN)/pytest --disable-plugin-autoload -p asyncio -p timeout -p xdist -p hypothesispytest \
+	--numprocesses 3 --dist loadfile
 
 .PHONY: demo quick test chaos bench lint pins bytecode
 
@@ -9,11 +13,10 @@ demo: .venv/demo.stamp
 
 # The tests that need no server, browser or downloaded model.
 quick: .venv/dev.stamp bytecode
-	$(BIN)/pytest --quick --numprocesses 3 --dist loadfile $(ARGS)
+	$(PYTEST) --quick $(ARGS)
 
-# Many tests wait for a server or a lease, so there is one more of them at a time than two cores would suggest.
 test: .venv/dev.stamp bytecode
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 
 chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.chaos --kills 200

@@ -1,23 +1,21 @@
 """Every Python block of the manual runs, a page's blocks in order, and every link leads somewhere."""
 
+import ast
+import asyncio
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
+
+from tests.support.processes import CONTEXT
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
-RUN = """
-import ast, asyncio, sys
-code = compile(open("page.py", encoding="utf-8").read(), "page.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-if running := eval(code, vars(sys.modules["__main__"])):
-    asyncio.run(running)
-"""
 
 
 def text_of(page):
@@ -28,6 +26,19 @@ def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
+def run_page(folder, env):
+    """Run page.py as a program that may await at its top level, with its errors in errors.txt."""
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    os.dup2(os.open("errors.txt", os.O_WRONLY | os.O_CREAT), 2)
+    sys.path.insert(0, "")
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    code = compile(text_of(Path("page.py")), "page.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if running := eval(code, vars(main)):
+        asyncio.run(running)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page))], ids=name_of)
 def test_blocks_run(page, tmp_path, request):
     code = "\n".join(BLOCK.findall(text_of(page)))
@@ -35,8 +46,13 @@ def test_blocks_run(page, tmp_path, request):
     env = {key: value for key, value in os.environ.items() if not key.startswith(("PLAIT_", "OPENAI_"))}
     if "TEMPORAL_ADDRESS" in code:
         env["TEMPORAL_ADDRESS"] = request.getfixturevalue("temporal_address")
-    done = subprocess.run([sys.executable, "-c", RUN], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    child = CONTEXT.Process(target=run_page, args=(tmp_path, env))
+    child.start()
+    try:
+        child.join()
+    finally:
+        child.kill()
+    assert child.exitcode == 0, text_of(tmp_path / "errors.txt")
 
 
 def anchors(page):

@@ -72,7 +72,7 @@ def test_numpy_values_become_plain():
     }
     assert json.loads(json.dumps(to_response(result)[0])) == {
         "1": [[0, 1], [2, 3]],
-        "all": [True, 0.5, 2.0, "2026-01-02T00:00:00.000000000"],
+        "all": [True, 0.5, 2.0, "2026-01-02T00:00:00"],
         "in": {"day": "2026-01-02", "chart": 3},
     }
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
@@ -11,6 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from plait.errors import ToolError
+from plait.jsonable import from_numpy
 from plait.types import Blob, Content, FileData, Part
 
 __all__: list[str] = []
@@ -63,7 +63,7 @@ class _Converter:
             mime_type = _mime_type(value)
             return self._attach(Part.from_bytes(bytes(value), mime_type)) if mime_type else value
         if isinstance(value, Mapping):
-            return {_from_numpy(key): self.convert(item) for key, item in value.items()}
+            return {from_numpy(key): self.convert(item) for key, item in value.items()}
         if isinstance(value, _COLLECTIONS):
             return [self.convert(item) for item in value]
         if isinstance(value, Iterator | range | MappingView):
@@ -142,19 +142,9 @@ def _holds_file(value: Any) -> bool:
     return _as_message(value) is not None or any(map(_holds_file, children.values()))
 
 
-def _from_numpy(value: Any) -> Any:
-    # A value can only be numpy's if the tool has imported numpy.
-    numpy = sys.modules.get("numpy")
-    if numpy is None or not isinstance(value, numpy.ndarray | numpy.generic):
-        return value
-    # `tolist` would give a time in nanoseconds as a bare number, and leave a long double as it is.
-    plain_type = {"M": str, "m": str, "f": float}.get(value.dtype.kind)
-    return (value.astype(plain_type) if plain_type else value).tolist()
-
-
 def _to_json(value: Any, **options: Any) -> Any:
     def fallback(unknown: Any) -> Any:
-        if (plain := _from_numpy(unknown)) is unknown:
+        if (plain := from_numpy(unknown)) is unknown:
             raise PydanticSerializationError(f"it holds a value of type {type(unknown).__name__}")
         return plain
 
