@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
+from langgraph.types import Overwrite
+
 from plait import telemetry
 from plait.agents.hooks import Hooks
 from plait.agents.toolbox import Toolbox
@@ -307,10 +309,11 @@ def _check_parallel_writes(calls: Sequence[ToolCall], scope: Scope) -> None:
     for call in calls:
         for key, value in dict(call.writes).items():
             other, written = first.setdefault(key, (call, value))
-            if other is not call and key not in scope.state.schema.reducers and written != value:
+            merges = key in scope.state.schema.reducers and Overwrite not in (type(written), type(value))
+            if other is not call and not merges and written != value:
                 raise GraphError(
                     f"Tools {other.request.name!r} and {call.request.name!r} both wrote state key {key!r} at "
-                    "once. Give it a reducer, or set tool_parallel=False."
+                    "once. Give it a reducer and only add to it, or set tool_parallel=False."
                 )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from plait.errors import InvalidArgument, ToolError, suggest
 from plait.models import ToolDeclaration
 from plait.runtime.context import Scope
+from plait.runtime.failures import contained
 from plait.runtime.step import call_step
 from plait.tools import BaseTool, BaseToolset, FunctionTool
 
@@ -59,7 +60,8 @@ class Toolbox:
 
     async def _list(self) -> dict[str, BaseTool]:
         if self._listed is None:
-            offered = [tool for toolset in self._toolsets for tool in await toolset.get_tools()]
+            with contained:
+                offered = [tool for toolset in self._toolsets for tool in await toolset.get_tools()]
             by_name([*self._tools.values(), *offered])
             self._listed = by_name(offered)
         return self._listed

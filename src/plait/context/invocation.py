@@ -9,12 +9,11 @@ from typing_extensions import TypeVar
 from plait.context.memory import memory_of
 from plait.context.once import once
 from plait.errors import InvalidArgument
-from plait.events import Event
 from plait.runtime.context import Scope
 from plait.sessions import Session
-from plait.sessions.keys import STATE_KEY_USER_INPUT
+from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_RESPONSES, STATE_KEY_USER_INPUT
 from plait.sessions.session import summary
-from plait.sessions.snapshot import CopyOnReadList
+from plait.sessions.snapshot import CopyOnReadList, uncopied
 from plait.types import as_content
 
 if TYPE_CHECKING:
@@ -76,11 +75,13 @@ class InvocationContext(Generic[D]):
     def session(self) -> Session:
         """The session with its state as of the last step, and its events so far but others' private ones."""
         scope, writer = self._scope, self._scope.run.writer
-        events = [
-            seen
-            for event in writer.events()
-            if (seen := event if event.private_to in (None, scope.actor.agent_id) else _public_part(event))
-        ]
+        events, answers = [], None
+        for event in writer.events():
+            if event.private_to in (None, scope.actor.agent_id):
+                events.append(event)
+            # Of another agent's private events, only its answers are shared.
+            elif (text := event.get_text()) and text in (answers := answers or _answers(scope)):
+                events.append(event.model_copy(update={"content": as_content(text, "model")}))
         session = summary(writer.row, writer.head)
         return replace(
             session,
@@ -126,10 +127,15 @@ def scope_of(ctx: InvocationContext) -> Scope:
     return ctx._scope.innermost()
 
 
-def _public_part(event: Event) -> Event | None:
-    """An agent's answer is shared. Text beside a tool call is no answer, and text that was cut off may not be."""
-    text = "" if event.get_function_calls() or event.interrupted else event.get_text()
-    return event.model_copy(update={"content": as_content(text, "model")}) if text else None
+def _answers(scope: Scope) -> set[str]:
+    """The texts that agents have answered with, as far as the session or this place has them."""
+    found = {""}
+    for state in scope.run.state(), scope.state.base:
+        found.update(message.get_text() for message in uncopied(state.get(STATE_KEY_MESSAGES) or []))
+        found.update(
+            text for text in (state.get(STATE_KEY_NODE_RESPONSES) or {}).values() if type(text) is str
+        )
+    return found
 
 
 class _State(MutableMapping[str, Any]):

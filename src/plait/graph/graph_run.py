@@ -23,6 +23,7 @@ from plait.graph.routing import Target
 from plait.graph.schema import ANSWER, BUILT_IN, WRITES, Restate, as_update
 from plait.jsonable import as_text
 from plait.runtime.context import Scope, current_scope, unfinished_messages
+from plait.runtime.failures import contained
 from plait.runtime.run import Run
 from plait.runtime.state import Write
 from plait.runtime.step import GRACE_SECONDS
@@ -120,7 +121,8 @@ class GraphRun:
     async def route(self, source: str, state: Mapping[str, Any]) -> list[Target]:
         routers = [router for router in self.plan.routers if router.source == source]
         shown = Snapshot(state, self.schema.growing)
-        return [target for router in routers for target in await router.choose(shown, self.plan.nodes)]
+        with contained:
+            return [target for router in routers for target in await router.choose(shown, self.plan.nodes)]
 
     def channel_writes(self, done: NodeResult) -> list[Write]:
         """A node's writes, with those that follow from them."""

@@ -155,6 +155,11 @@ class Scope:
     def idempotency_key(self) -> str:
         return self.run.unique(self.idempotency_path)
 
+    @property
+    def is_once(self) -> bool:
+        """Whether this is the place of a `ctx.once` action."""
+        return self.path.rpartition("/")[2].startswith("&")
+
     def child(
         self,
         segment: str,
@@ -179,8 +184,7 @@ class Scope:
         """The scope of the `ctx.once` action that the calling code runs in, if this scope began it, or else this."""
         found, scope = None, current_scope.get()
         while scope is not None and scope is not self:
-            is_once = scope.path.rpartition("/")[2].startswith("&")
-            found, scope = (found or scope) if is_once else None, scope.outer
+            found, scope = (found or scope) if scope.is_once else None, scope.outer
         return found if found and scope is self else self
 
     def count(self, name: str) -> int:

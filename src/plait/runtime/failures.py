@@ -2,8 +2,12 @@
 
 import asyncio
 import signal
+import sys
 import threading
+from contextlib import suppress
+from functools import reduce
 from types import TracebackType
+from typing import Any
 
 from langgraph.errors import GraphBubbleUp
 
@@ -61,6 +65,31 @@ def _ctrl_c_raises() -> bool:
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
+
+
+def error_record(error: Exception) -> dict[str, Any]:
+    """An error as plain data: its classes, most specific first, its text, and its simple attributes."""
+    plain = {name: it for name, it in vars(error).items() if type(it) in (str, int, float, bool, type(None))}
+    classes = [f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__[:-2]]
+    text = error.args[0] if isinstance(error, KeyError) and error.args else error
+    return {"classes": classes, "text": str(text), "attributes": plain}
+
+
+def recorded_error(record: dict[str, Any]) -> Exception:
+    """An error like the recorded one, of its most specific class that is loaded. Nothing is imported or called."""
+    for name in record["classes"]:
+        module, _, path = name.partition(":")
+        with suppress(KeyError, TypeError, AttributeError):
+            kind: Any = reduce(lambda owner, part: vars(owner)[part], path.split("."), sys.modules[module])
+            if isinstance(kind, type) and issubclass(kind, Exception):
+                builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+                error: Exception = builtin.__new__(kind)
+                error.args = (record["text"],)
+                vars(error).update(record["attributes"])
+                # A class that can't be shown without more of its attributes is passed over.
+                str(error)
+                return error
+    return PlaitError(record["text"])
 
 
 def mark_private(error: Exception, agent_id: str) -> None:

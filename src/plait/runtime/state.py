@@ -1,6 +1,7 @@
 """The state as the code at one place in a run sees it, with the changes that this code has made."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 from langgraph.types import Overwrite
@@ -28,21 +29,24 @@ class Merging(Protocol):
 class LocalState:
     """`base` is the state that the code began with. Its writes become part of its node's update."""
 
-    __slots__ = ("_lent", "_writes", "base", "schema")
+    __slots__ = ("_lent", "_outdated", "_writes", "base", "schema")
 
     def __init__(self, schema: Merging, base: Mapping[str, Any]) -> None:
         self.schema, self.base = schema, base
         self._writes: list[Write] = []
         # For each key that a user's code has read: the value as it was, and the copy that the code holds.
         self._lent: dict[str, tuple[Any, Any]] = {}
+        # Lent values whose key has been added to since. The code may still hold them, and add to them.
+        self._outdated: list[dict[str, tuple[Any, Any]]] = []
 
     def writes(self) -> list[Write]:
         """The writes so far, in order. Changes that were made in place to a lent value count too."""
-        for key, (before, lent) in list(self._lent.items()):
-            if lent is not before and lent != before:
-                now = self._copy(key, lent)
-                self._writes.append((key, as_write(self.schema, key, before, now)))
-                self._lent[key] = (now, lent)
+        for loans in (*self._outdated, self._lent) if self._lent or self._outdated else ():
+            for key, (before, lent) in list(loans.items()):
+                if lent is not before and lent != before:
+                    now = self._copy(key, lent)
+                    self._writes.append((key, as_write(self.schema, key, before, now)))
+                    loans[key] = (now, lent)
         return self._writes
 
     def current(self) -> Mapping[str, Any]:
@@ -59,7 +63,9 @@ class LocalState:
         self.writes()
         for key, value in writes:
             self._writes.append((key, value))
-            self._lent.pop(key, None)
+            loan = self._lent.pop(key, None)
+            if loan and loan[0] is not loan[1] and key in self.schema.reducers:
+                self._outdated.append({key: loan})
 
     def rebase(self, changes: Mapping[str, Any]) -> None:
         """Change what this code sees, without writing to the graph's state."""
@@ -83,7 +89,7 @@ class LocalState:
             if value is lent:
                 return
             if isinstance(value, list) and before and (new := additions(before, value)) is not value and new:
-                value = new if key in self.schema.growing else Overwrite(value)
+                value = as_write(self.schema, key, before, value)
         self.extend([(key, value)])
 
     def _copy(self, key: str, value: Any) -> Any:
@@ -94,10 +100,16 @@ def as_write(schema: Merging, key: str, before: Any, after: Any) -> Any:
     """The write that takes a key from `before` to `after`, given that it goes through the key's reducer."""
     if key not in schema.reducers:
         return after
-    if key in schema.growing:
-        if isinstance(before, dict) and isinstance(after, dict) and not before.keys() - after.keys():
-            return {name: item for name, item in after.items() if name not in before or item != before[name]}
-        if (new := additions(before, after)) is not after:
+    new = additions(before, after)
+    if isinstance(before, dict) and isinstance(after, dict) and not before.keys() - after.keys():
+        new = {name: item for name, item in after.items() if name not in before or item != before[name]}
+    elif isinstance(before, set) and isinstance(after, set):
+        new = after - before
+    # Only what is new, if the reducer makes the same of it: overwriting would undo a parallel branch's write.
+    with suppress(Exception):
+        if new is not after and (
+            key in schema.growing or schema.after({key: before}, [(key, new)])[key] == after
+        ):
             return new
     return Overwrite(after)
 
