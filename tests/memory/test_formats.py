@@ -3,6 +3,7 @@
 Never write those files again. A change to the schema, the search terms or a stored hash needs a migration.
 """
 
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -64,6 +65,12 @@ async def assert_holds_everything(store):
 
 async def test_first_database_is_read_whole(old_file):
     async with MemoryStore(old_file, None) as store:
+        await assert_holds_everything(store)
+
+
+async def test_second_database_is_read_whole(tmp_path):
+    file = shutil.copy(FORMAT_1.with_name("format_2") / "memory.sqlite", tmp_path)
+    async with MemoryStore(file, None) as store:
         await assert_holds_everything(store)
 
 
