@@ -167,3 +167,31 @@ async def test_missing_extra_says_what_to_install(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "anthropic", None)
     with pytest.raises(MissingExtra, match=r"\[anthropic\]"):
         await ask(model)
+
+
+async def test_cache_marks_follow_the_instruction_the_earlier_turns_and_the_last_block(server, model):
+    server.add(message(*THINKING, USE), "Rain")
+    history = ["Hello", as_content("Hi", "model"), "A recalled note", "Weather?"]
+    made = (await ask(model, *history, tools=[WEATHER])).whole.content
+    await ask(model, *history, made, results(made), tools=[WEATHER], instruction="Be brief")
+
+    def marked(body):
+        blocks = [
+            *body["tools"],
+            *body.get("system", ()),
+            *(it for m in body["messages"] for it in m["content"]),
+        ]
+        return [it.get("text") or it.get("name") or it["type"] for it in blocks if "cache_control" in it]
+
+    assert list(map(marked, server.requests)) == [
+        ["get_weather", "Hi", "Weather?"],
+        ["Be brief", "Hi", "tool_result"],
+    ]
+
+
+async def test_cache_marks_can_be_turned_off(server):
+    server.add("Hi")
+    await ask(
+        AnthropicModel("test", base_url=server.origin, profile={"unsupported_fields": ["cache_control"]})
+    )
+    assert "cache_control" not in str(server.requests[0])

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
@@ -6,6 +8,7 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from plait.errors import InvalidArgument, ModelError
 from plait.models import LangChainModel
 from tests.support.model_calls import WEATHER, ask, results
+from tests.support.strict_providers import PROVIDERS
 
 
 class Plain(BaseChatModel):
@@ -66,3 +69,29 @@ async def test_each_providers_word_for_a_filtered_reply_is_an_error(metadata):
 def test_only_a_chat_model_can_be_wrapped():
     with pytest.raises(InvalidArgument, match="BaseChatModel, not str"):
         LangChainModel("gemini")
+
+
+class Both(Plain):
+    async def _agenerate(self, messages, stop=None, run_manager=None, **kwargs):
+        return ChatResult(generations=[ChatGeneration(message=AIMessage("async"))])
+
+
+class OnlyAsync(Both):
+    def _generate(self, *args, **kwargs):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(("kind", "later"), [(Both, "sync"), (OnlyAsync, "async")])
+def test_async_methods_are_used_in_the_loop_that_owns_their_connections(kind, later):
+    chat = kind(reply=AIMessage("sync"), seen=[])
+    assert [asyncio.run(ask(LangChainModel(chat))).text for _ in range(2)] == ["async", later]
+
+
+async def test_setting_that_the_wrapped_model_refuses_is_left_out(server):
+    from langchain_openai import ChatOpenAI
+
+    server.default, server.check = "Hi", PROVIDERS["gpt-6-luna"]
+    for name, refusals in (("gpt-6-luna", 0), ("house-model", 1)):
+        chat = ChatOpenAI(model=name, api_key="key", base_url=server.url, use_responses_api=False)
+        assert (await ask(LangChainModel(chat), temperature=0.2)).text == "Hi"
+        assert len(server.refusals) == refusals

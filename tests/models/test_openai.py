@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.errors import InvalidArgument, ModelError
-from plait.models import OpenAIModel
+from plait.models import OpenAIModel, ToolDeclaration
 from plait.models.openai.chat_reply import ChatReplyBuilder
 from plait.types import Part, as_content
 from tests.support.model_calls import VERDICT, WEATHER, ask, results, user
@@ -311,3 +311,71 @@ async def test_openai_itself_gets_the_newer_limit_and_a_given_http_client_stays_
         await model.close()
         assert not http.is_closed
     assert (sent[0]["max_completion_tokens"], sent[0].get("max_tokens")) == (9, None)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "names"),
+    [
+        ([("reset", "", "a"), ("_password", "", None), (None, "{}", None)], ["reset_password"]),
+        ([("re", "", "a"), ("set_pass", "", "a"), ("word", "{}", "a")], ["reset_password"]),
+        ([("reset", "", "a"), ("reset_password", "{}", "a")], ["reset_password"]),
+        ([("reset", "{}", "a"), ("_password", "", None)], ["reset_password"]),
+        ([("reset", "", "a"), ("reset", "{}", "a")], ["reset"]),
+        ([("reset", "", "a"), ("reset_password", "{}", "b")], ["reset", "reset_password"]),
+        ([("reset", "{}", None), ("reset_password", "{}", None)], ["reset", "reset_password"]),
+        ([("reset", "", "a"), ("_all", "{}", None)], ["reset_all"]),
+    ],
+    ids=[
+        "parts",
+        "id repeated",
+        "growing",
+        "after arguments",
+        "repeated",
+        "two",
+        "two, no ids",
+        "no such tool",
+    ],
+)
+async def test_name_in_pieces_never_calls_the_tool_that_it_starts_with(server, model, pieces, names):
+    server.add(streamed(*(piece(arguments, name, index=0, id=id) for name, arguments, id in pieces)))
+    tools = [ToolDeclaration(name, "", {"type": "object"}) for name in ("reset", "reset_password")]
+    assert [name for name, _ in (await ask(model, tools=tools)).calls] == names
+
+
+@pytest.mark.parametrize(
+    "filler", ["null", "", "[]", {}, {"choices": [None]}, {"choices": [{"delta": None}]}, b":\n\n"]
+)
+async def test_chunk_that_says_nothing_is_skipped_and_done_ends_a_reply(server, model, filler):
+    server.add(Chunks([chunk(content="One "), filler, chunk(content="two"), "[DONE]"]))
+    answer = await ask(model)
+    assert (answer.pieces, answer.text, answer.whole.finish_reason) == (["One ", "two"], "One two", "stop")
+
+
+async def test_reply_without_a_finish_reason_that_spent_the_limit_is_cut_off(server, model):
+    server.add(Chunks([chunk(content="One"), {"usage": {"completion_tokens": 5}}, "[DONE]"]))
+    assert (await ask(model, max_output_tokens=5)).whole.finish_reason == "max_tokens"
+
+
+async def test_fragments_of_a_signed_thought_go_back_as_one(server, model):
+    def fragment(index, **fields):
+        return {"type": "reasoning.text", "index": index, **fields}
+
+    fragments = [
+        fragment(0, text="Let"),
+        fragment(0, text=" me."),
+        fragment(0, signature="a"),
+        fragment(1, text="Go"),
+    ]
+    thoughts = [chunk(reasoning_details=[it]) for it in [*fragments, *DETAILS, *DETAILS]]
+    server.add(Chunks([*thoughts, chunk("stop", tool_calls=[piece(OSLO, id="a")])]), "Rain")
+    made = (await ask(model, tools=[WEATHER])).whole.content
+    await ask(model, "Hello", made, results(made), tools=[WEATHER])
+    whole = [fragment(0, text="Let me.", signature="a"), fragment(1, text="Go"), *DETAILS, *DETAILS]
+    assert server.requests[1]["messages"][1]["reasoning_details"] == whole
+
+
+async def test_endless_stream_of_empty_chunks_ends(server, model, monkeypatch):
+    monkeypatch.setattr("plait.models.replies.MAX_REPLY_BYTES", 1000)
+    server.add(Chunks([*[chunk()] * 100, chunk("stop", content="Hi")]))
+    with pytest.raises(ModelError, match="past the limit"):
+        await ask(model)

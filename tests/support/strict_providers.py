@@ -101,9 +101,9 @@ def _openai_settings(provider, body, effort, output, tools, prompt):
         yield from _schema(output["schema"], "response_format 'output'", strict=output.get("strict"))
     if output.get("type") == "json_object" and "json" not in json.dumps(prompt).lower():
         yield "'messages' must contain the word 'json' to use 'response_format' of type 'json_object'."
-    if provider.base_url.endswith("openai.com/v1"):
-        if re.search(rf'"data:(image/(?!{_PICTURES})|video/)', json.dumps(prompt)):
-            yield "You uploaded an unsupported image or file."
+    is_openai = provider.base_url.endswith("openai.com/v1")
+    if is_openai and re.search(rf'"data:(image/(?!{_PICTURES})|video/)', json.dumps(prompt)):
+        yield "You uploaded an unsupported image or file."
 
 
 def _chat(provider, body):
