@@ -26,7 +26,7 @@ INTERRUPT_FUNCTION = "graph_interrupt"
 USER = "user"
 
 D = TypeVar("D", bound=Data)
-_NO_EXTRAS = {"__pydantic_extra__": None, "__pydantic_private__": None}
+_set = object.__setattr__
 
 Outcome = Literal["completed", "paused", "failed", "cancelled", "stalled", "blocked"]
 
@@ -159,11 +159,12 @@ def node_event(facts: dict[str, Any], delta: dict[str, Any], invocation_id: str,
 
 
 def _unchecked(kind: type[D], fields: dict[str, Any]) -> D:
-    """As `model_construct`, which is slower than validating, but as pickle restores a model."""
+    """Build a model without validating it. `model_construct` would be slower than validating."""
     data = kind.__new__(kind)
-    data.__setstate__(
-        {"__dict__": field_defaults(kind) | fields, "__pydantic_fields_set__": set(fields), **_NO_EXTRAS}
-    )
+    _set(data, "__dict__", field_defaults(kind) | fields)
+    _set(data, "__pydantic_fields_set__", set(fields))
+    _set(data, "__pydantic_extra__", None)
+    _set(data, "__pydantic_private__", None)
     return data
 
 

@@ -300,3 +300,13 @@ async def _histories(site):
 
     handles = [temporal.get_workflow_handle(run.id, run_id=run.run_id) for run in await until(listed)]
     return [(await each.fetch_history()).events for each in handles]
+
+
+async def test_error_with_a_lone_surrogate_reaches_the_caller(site_of):
+    async def read(state):
+        raise ValueError("caf\udce9.csv")
+
+    site = site_of(chain(read))
+    await site.work()
+    assert "caf\udce9.csv" in (await site.run()).error
+    assert (await site.session()).status == "failed"

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
@@ -67,6 +67,7 @@ class UnknownObject(dict[str, Any]):
     __hash__ = object.__hash__  # type: ignore[assignment]
 
 
+_NESTED = frozenset({list, dict})
 _PLAIN_MAPPINGS = frozenset({dict, Snapshot, UnknownObject})
 _FACTORIES = (list, dict, set, int, float, str, bool, tuple)
 _MAPPINGS: dict[str, Callable[[Any], Any]] = {
@@ -160,9 +161,11 @@ class Codec:
         if kind is events.ExecutionPhase:
             return _PHASES[value]
         if kind in _PLAIN_MAPPINGS:
-            if all(type(key) is str and key.isascii() and len(key) <= _LONG_TEXT for key in value):
-                return {key: encode(item, depth) for key, item in value.items()}
-            return [Tag.PAIRS, *([Tag.TUPLE, encode(k, depth), encode(v, depth)] for k, v in value.items())]
+            for key in value:
+                if not (type(key) is str and key.isascii() and len(key) <= _LONG_TEXT):
+                    pairs = ([Tag.TUPLE, encode(k, depth), encode(v, depth)] for k, v in value.items())
+                    return [Tag.PAIRS, *pairs]
+            return {key: encode(item, depth) for key, item in value.items()}
         if (tag := _COLLECTIONS.get(kind)) is not None:
             items = [encode(item, depth) for item in value]
             return [tag, *(top_parts(self.blobs.chunk_levels(items)) if len(items) >= _LONG_LIST else items)]
@@ -219,12 +222,16 @@ class Codec:
                 f"The database is damaged: a stored value can't be read ({error!r})."
             ) from error
 
-    def _decode_items(self, tree: Tree) -> Iterator[Any]:
+    def _decode_items(self, tree: Tree) -> list[Any]:
+        items = []
         for item in tree[1:]:
-            if type(item) is list and item[0] == Tag.CHUNK:
-                yield from self._decode_items(self.blobs.trees[item[1]])
+            if type(item) not in _NESTED:
+                items.append(item)
+            elif type(item) is list and item[0] == Tag.CHUNK:
+                items += self._decode_items(self.blobs.trees[item[1]])
             else:
-                yield self.decode(item)
+                items.append(self.decode(item))
+        return items
 
     def _decode_data(self, tree: Tree) -> Any:
         kind = _PLAIT_CLASSES[tree[1]]
@@ -287,7 +294,7 @@ _SCALARS: dict[type, Callable[[Any], Tree]] = {
 }
 
 _DECODERS: dict[int, Callable[[Codec, Tree], Any]] = {
-    Tag.LIST: lambda codec, tree: list(codec._decode_items(tree)),
+    Tag.LIST: Codec._decode_items,
     Tag.BLOB: lambda codec, tree: codec.decode(codec.blobs.trees[tree[1]]),
     Tag.DATA: Codec._decode_data,
     Tag.TUPLE: lambda codec, tree: tuple(codec._decode_items(tree)),
