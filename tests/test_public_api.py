@@ -3,7 +3,12 @@ import pkgutil
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 import plait
+from plait.agents import BaseAgent
+from plait.runners import Runner
+from plait.sessions import InMemorySessionService
 from tests import reference
 
 SOURCE = Path(plait.__file__).parent
@@ -32,3 +37,18 @@ def test_nothing_private_is_imported_from_langgraph():
     ours = [name for name in imported if name.startswith("langgraph")]
     assert ours
     assert [name for name in ours if "._" in name] == []
+
+
+@pytest.mark.parametrize("package", ["workers", "server", "cli"])
+def test_hosts_use_no_private_part_of_a_runner(package):
+    runner = Runner("app", BaseAgent("agent"), InMemorySessionService())
+    private = {name for name in dir(runner) if name.startswith("_") and not name.endswith("__")}
+    used = []
+    for path in (SOURCE / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute) and node.attr in private and ast.unparse(node.value) != "self":
+                used.append(f"{path.name}: {ast.unparse(node)}")
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("plait.runners"):
+                used += [f"{path.name}: {alias.name}" for alias in node.names if alias.name.startswith("_")]
+    assert private
+    assert used == []
