@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -14,9 +15,12 @@ from opentelemetry.trace import StatusCode
 from plait import telemetry
 from plait.agents import LlmAgent
 from plait.errors import RunFailed
-from plait.graph import interrupt
-from plait.models import OpenAIModel
+from plait.graph import ExecutionPhase, ToolExecutionMetadata, interrupt
+from plait.models import LlmResponse, OpenAIModel
+from plait.testing import ScriptedModel
+from plait.types import GenerateContentConfig, UsageMetadata, as_content
 from tests.support.graphs import App, chain
+from tests.support.mcp_servers import RawServer
 from tests.support.model_server import ModelServer, call
 
 
@@ -140,3 +144,77 @@ def test_off_until_a_global_provider_is_set_or_otlp_is_configured():
     names = (b"invoke_agent untraced", b"invoke_agent global", b"invoke_agent exported")
     assert [name in printed for name in names] == [False, True, False]
     assert [name in b"".join(received) for name in names] == [False, False, True]
+
+
+async def test_chat_span_has_the_requests_settings_and_where_the_reply_came_from(traced):
+    usage = UsageMetadata(
+        prompt_token_count=9,
+        candidates_token_count=4,
+        cached_content_token_count=5,
+        cache_write_token_count=2,
+    )
+    reply = LlmResponse(
+        content=as_content("{}", "model"),
+        id="reply 1",
+        usage=usage,
+        served_model="big-0612",
+        provider="anthropic",
+        server_url="https://models.example",
+    )
+    config = GenerateContentConfig(
+        temperature=0, top_p=0.5, max_output_tokens=70, stop_sequences=["END"], seed=3
+    )
+    model, exporter = ScriptedModel([reply], model_name="big"), traced()
+    await App(
+        LlmAgent("a", model=model, generate_content_config=config, output_schema={"type": "object"})
+    ).send()
+    expected = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.conversation.id": "s",
+        "gen_ai.provider.name": "anthropic",
+        "gen_ai.output.type": "json",
+        "gen_ai.request.model": "big",
+        "gen_ai.request.temperature": 0,
+        "gen_ai.request.top_p": 0.5,
+        "gen_ai.request.max_tokens": 70,
+        "gen_ai.request.stop_sequences": ("END",),
+        "gen_ai.request.seed": 3,
+        "gen_ai.response.id": "reply 1",
+        "gen_ai.response.model": "big-0612",
+        "gen_ai.response.finish_reasons": ("stop",),
+        "gen_ai.usage.input_tokens": 9,
+        "gen_ai.usage.output_tokens": 4,
+        "gen_ai.usage.cache_read.input_tokens": 5,
+        "gen_ai.usage.cache_creation.input_tokens": 2,
+        "server.address": "models.example",
+        "server.port": 443,
+    }
+    chat = exporter.get_finished_spans()[0].attributes
+    assert {name: chat.get(name) for name in expected} == expected
+    assert "gen_ai.request.top_k" not in chat
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_mcp_node_has_a_tools_events_and_span(fails, traced, tmp_path):
+    reply = {"content": [{"type": "text", "text": "said"}], "isError": fails}
+
+    async def plan(state):
+        return {"node_responses": {"plan": reply}}
+
+    exporter = traced()
+    async with RawServer(tmp_path) as server:
+        app = App(chain(plan).add_mcp_node("act", server.toolset(), "reply", "plan").add_edge("plan", "act"))
+        with pytest.raises(RunFailed, match="said") if fails else nullcontext():
+            await app.send()
+    start, end = filter(None, map(ToolExecutionMetadata.from_event, (await app.session()).events))
+    assert (start.node_id, start.tool_name, json.loads(start.input_args)) == ("act", "reply", reply)
+    assert (start.phase, end.phase) == (
+        ExecutionPhase.START,
+        ExecutionPhase.ERROR if fails else ExecutionPhase.COMPLETE,
+    )
+    assert "said" in (end.error if fails else end.output_result)
+    spans = {span.name: span for span in exporter.get_finished_spans()}
+    tool = spans["execute_tool reply"]
+    assert tool.parent.span_id == spans["node act"].context.span_id
+    assert tool.attributes["gen_ai.tool.call.id"] == start.tool_id == end.tool_id
+    assert tool.status.status_code == (StatusCode.ERROR if fails else StatusCode.UNSET)

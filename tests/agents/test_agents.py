@@ -1,10 +1,15 @@
+import itertools
+
 import pytest
 
 from plait.agents import BaseAgent, LlmAgent
 from plait.errors import InvalidArgument, RunFailed
 from plait.events import Event, EventActions
 from plait.graph import State, StateGraph, interrupt
+from plait.memory import MemoryStore
+from plait.models import LlmResponse, Model
 from plait.testing import ScriptedModel, tool_call
+from plait.tools import BaseToolset, FunctionTool
 from plait.types import Content, Part
 from tests.support.graphs import App, agent_of, assert_valid, chain, results, texts
 
@@ -161,3 +166,117 @@ def test_bad_agents_are_refused_when_made():
         Echo("echo", sub_agents=[Echo("a"), Echo("a")])
     with pytest.raises(InvalidArgument, match="Agent 'a': model must be"):
         LlmAgent("a")
+
+
+def look():
+    return "found"
+
+
+def obedient(request):
+    """Calls a tool whenever it must."""
+    return "Done" if request.tool_choice in ("auto", "none") else tool_call("look")
+
+
+@pytest.mark.parametrize(
+    ("choice", "sent"),
+    [("auto", ["auto"]), ("none", ["none"]), ("required", ["required", "auto"]), ("look", ["look", "auto"])],
+)
+async def test_tool_choice_forces_only_the_first_reply_of_each_turn(choice, sent):
+    model = ScriptedModel(obedient)
+    app = App(LlmAgent("a", model=model, tools=[look], tool_choice=choice))
+    assert [(await app.send()).text for _ in range(2)] == ["Done"] * 2
+    assert [request.tool_choice for request in model.requests] == sent * 2
+    assert all([tool.name for tool in request.tools] == ["look"] for request in model.requests)
+
+
+async def test_no_tool_runs_with_tool_choice_none_and_a_model_that_keeps_asking_fails():
+    ran = []
+    model = ScriptedModel(lambda request: tool_call("pay"))
+    agent = LlmAgent("a", model=model, tools={"pay": lambda: ran.append(1)}, tool_choice="none")
+    with pytest.raises(RunFailed, match="max_tool_iterations"):
+        await App(agent).send()
+    assert ran == []
+
+
+@pytest.mark.parametrize(
+    ("choice", "tools", "says"),
+    [("lok", [look], "Did you mean 'look'"), ("required", [], "no tool to call"), (None, [look], "None")],
+)
+def test_tool_choice_that_cannot_be_met_is_refused_when_the_agent_is_made(choice, tools, says):
+    with pytest.raises(InvalidArgument, match=says):
+        LlmAgent("a", model=ScriptedModel([]), tools=tools, tool_choice=choice)
+
+
+async def test_silence_after_a_tool_ends_the_turn_without_an_old_answer_and_the_history_stays_valid():
+    model = ScriptedModel(["Old", tool_call("look"), [], "New"])
+    app = App(LlmAgent("a", model=model, tools=[look]))
+    replies = [await app.run() for _ in range(3)]
+    assert [(reply.status, reply.text) for reply in replies] == [
+        ("completed", text) for text in ("Old", "", "New")
+    ]
+    assert_valid(model.requests[-1])
+    assert all(message.parts for message in model.requests[-1].contents)
+
+
+async def test_silence_with_no_tool_before_it_fails():
+    with pytest.raises(RunFailed, match="empty reply"):
+        await App(LlmAgent("a", model=ScriptedModel([[]]))).send()
+
+
+async def test_tools_image_reaches_the_model_also_after_a_pause_and_in_the_next_turn():
+    image = Part.from_bytes(data=b"\x89PNG\r\n\x1a\n pixels", mime_type="image/png")
+    model = ScriptedModel([[tool_call("shoot"), tool_call("ask")], "A cat", "Still a cat"])
+    tools = {"shoot": lambda: {"photo": image}, "ask": lambda: interrupt("Go on?")}
+    app = App(LlmAgent("a", model=model, tools=tools))
+    [question] = (await app.send()).questions
+    await app.answer(question, {})
+    await app.send()
+    for request in model.requests[1:]:
+        shot, _ = request.contents[2].get_function_responses()
+        assert (shot.parts, shot.response) == ([image], {"photo": "[attachment 1: image/png]"})
+
+
+@pytest.mark.parametrize("text", ["x" * 2**20, "é" * 2**20], ids=["ascii", "accents"])
+async def test_own_model_that_streams_without_end_is_stopped_and_closed(text):
+    closed = []
+
+    class Endless(Model):
+        model_name = "endless"
+
+        async def generate(self, request):
+            try:
+                for _ in range(1000):
+                    yield LlmResponse(content=Content(role="model", parts=[Part(text=text)]), partial=True)
+            except GeneratorExit:
+                closed.append(True)
+                raise
+
+    app = App(LlmAgent("a", model=Endless()))
+    with pytest.raises(RunFailed, match="passed 16 MiB"):
+        await app.run()
+    assert (closed, (await app.session()).status) == ([True], "failed")
+
+
+async def test_each_request_extends_the_one_before_but_for_the_notes_recalled_last_turn(tmp_path):
+    class Toolset(BaseToolset):
+        async def get_tools(self):
+            return [FunctionTool(look, name=name) for name in "cb"]
+
+        async def close(self):
+            pass
+
+    model = ScriptedModel([tool_call("look"), tool_call("b"), "Done"] * 2)
+    agent = LlmAgent("a", model=model, instruction="Be brief.", tools=[look, Toolset()], memory=True)
+    async with MemoryStore(tmp_path / "m.db", embedder=None) as store:
+        app = App(agent, memory=store)
+        await app.send("cats")
+        await store.for_agent("a", "u").add("The user likes dogs.")
+        await app.send("dogs")
+    for before, after in itertools.pairwise(model.requests):
+        assert (after.instruction, after.tools) == (before.instruction, before.tools)
+        sent = [
+            [(message.role, message.parts) for message in request.contents] for request in (before, after)
+        ]
+        assert sent[1][: len(sent[0])] == sent[0]
+    *_, notes, message = texts(model.requests[3])
+    assert ("likes dogs" in notes, message) == (True, "dogs")

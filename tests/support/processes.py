@@ -10,6 +10,8 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "plait.runners",
+        "plait.memory.search.searcher",
+        "plait.tools.mcp.connection",
         "plait.testing",
         "plait.storage.sql",
         "plait.storage.redis",
