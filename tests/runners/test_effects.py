@@ -16,6 +16,7 @@ from plait.graph import END, NodeCallbacks, RetryPolicy, State, StateGraph, inte
 from plait.testing import ScriptedModel, tool_call
 from plait.tools import FunctionTool
 from tests.support.graphs import IDS, App, agent_of, assert_valid, chain, link, results, side_by_side, texts
+from tests.support.waiting import until
 
 
 def attempts(count):
@@ -51,21 +52,27 @@ async def test_approval_is_never_used_for_a_reply_that_was_asked_anew(again):
 async def test_tool_in_a_nested_graph_finishes_when_an_outer_node_fails(depth):
     began, paid, failures = asyncio.Event(), [], [OSError()]
 
+    nested = []
+
+    async def watch(ctx, state):
+        nested.append(asyncio.current_task())
+
     async def pay():
         paid.append("begun")
         began.set()
-        await asyncio.sleep(0.3)
+        await until(lambda: nested[0].cancelling())
         paid.append("paid")
 
     async def wait(state):
-        await asyncio.sleep(0.01)
+        await began.wait()
 
     async def fail(state):
         await began.wait()
         if failures:
             raise failures.pop()
 
-    graph = StateGraph().add_llm_node("work", ScriptedModel([tool_call("pay"), "Paid"]), tools=[pay])
+    model, callbacks = ScriptedModel([tool_call("pay"), "Paid"]), NodeCallbacks(before_node=[watch])
+    graph = StateGraph().add_llm_node("work", model, tools=[pay], callbacks=callbacks)
     for other in [wait] * depth:
         child = agent_of(side_by_side(graph.add_node("other", other), "work", "other"))
         graph = StateGraph().add_agent_node("work", child)

@@ -15,6 +15,7 @@ from plait.testing import ScriptedModel, tool_call
 from plait.tools import FunctionTool
 from plait.types import Content, FunctionResponse, Part
 from tests.support.graphs import IDS, App, agent_of, chain, link, results, side_by_side
+from tests.support.waiting import until
 
 APPROVED = {"status": "approved"}
 
@@ -135,10 +136,11 @@ async def test_each_send_has_its_own_question():
 
 
 async def test_tasks_of_one_node_get_their_own_answers_in_whatever_order_they_ask():
-    delays = {"a": 0, "b": 0.01}
+    order = ["a", "b"]
 
     async def ask(who):
-        await asyncio.sleep(delays[who])
+        await until(lambda: order[0] == who)
+        order.pop(0)
         return interrupt(who)["say"]
 
     async def both(state):
@@ -146,7 +148,7 @@ async def test_tasks_of_one_node_get_their_own_answers_in_whatever_order_they_as
 
     app = App(chain(both, schema=Logged))
     asked = (await app.send()).questions
-    delays["a"] = 0.02
+    order += ["b", "a"]
     result = await app.run(
         answer({question.id: {"say": question.payload["value"].upper()} for question in asked})
     )

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -13,6 +14,7 @@ from plait.memory import MemoryStore
 from plait.sessions import SqlSessionService
 from plait.testing import ScriptedModel, tool_call
 from tests.support.graphs import IDS, App, agent_of, assert_valid, chain, link, results, side_by_side, texts
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -116,12 +118,13 @@ async def note_taker(folder, dies):
     service = SqlSessionService(f"sqlite:///{folder}/sessions.db")
     async with MemoryStore(f"{folder}/memory.db", None) as store:
         app = App(chain(work), service, memory=store, lease_seconds=1 if dies else 60)
-        async with service, app.runner, asyncio.timeout(60):
-            while True:
-                try:
-                    return await (app.send() if dies else app.resume())
-                except SessionBusy:
-                    await asyncio.sleep(0.05)
+
+        async def go_on():
+            with suppress(SessionBusy):
+                return await (app.send() if dies else app.resume())
+
+        async with service, app.runner:
+            await until(go_on)
 
 
 async def test_node_that_runs_again_after_a_crash_does_not_store_twice(store, tmp_path, pytestconfig):

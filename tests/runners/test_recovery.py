@@ -9,6 +9,7 @@ import pytest
 
 from plait.agents import LlmAgent
 from plait.errors import ResumeError, RunFailed, StorageError
+from plait.events import ExecutionPhase, ModelExecutionMetadata
 from plait.runners import answer
 from plait.sessions import SqlSessionService, session_service
 from plait.testing import ScriptedModel
@@ -37,6 +38,19 @@ async def stalled(app):
         return (await app.session()).status == "stalled"
 
     await until(check)
+
+
+async def has_stored(app, what):
+    """Wait for an event about this node or model, which a commit in the background stores."""
+
+    async def check():
+        return any(what(event.execution) for event in (await app.session()).events if event.execution)
+
+    await until(check)
+
+
+def sibling_finished(execution):
+    return (execution.node_id, execution.phase) == ("sibling", ExecutionPhase.COMPLETE)
 
 
 async def crashed(url, service, log, build=workers.branches, message="hi"):
@@ -133,7 +147,7 @@ async def test_connection_dropped_during_a_model_call_loses_and_doubles_nothing(
     with Proxy(request.getfixturevalue(f"{backend}_url")) as proxy:
 
         async def reply(request):
-            await asyncio.sleep(0.1)
+            await has_stored(app, lambda execution: isinstance(execution, ModelExecutionMetadata))
             proxy.drop()
             proxy.lose_reply_to(b"COMMIT" if backend == "mariadb" else b"The reply")
             return "The reply"
@@ -149,7 +163,7 @@ async def test_lost_server_fails_the_run_clearly_and_it_resumes_from_its_last_co
     with Postgres() as server:
 
         async def outage():
-            await asyncio.sleep(0.3)
+            await has_stored(App(workers.branches(log), service), sibling_finished)
             await asyncio.to_thread(server.kill)
 
         async with session_service(server.fresh_url() + "?timeout=1") as service:
@@ -167,7 +181,7 @@ async def test_locked_database_fails_the_run_clearly_and_it_resumes(tmp_path, lo
     with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as other:
 
         async def lock():
-            await asyncio.sleep(0.3)
+            await has_stored(app, sibling_finished)
             other.execute("BEGIN IMMEDIATE")
 
         async with SqlSessionService(f"sqlite:///{path}?timeout=0.2") as service:

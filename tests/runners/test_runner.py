@@ -1,4 +1,5 @@
 import asyncio
+import time
 from contextlib import suppress
 from typing import Annotated
 
@@ -7,13 +8,14 @@ from google.genai import types as genai
 
 from plait.agents import LlmAgent
 from plait.errors import InvalidArgument, ResumeError, RunFailed, SessionBusy, StateError
-from plait.graph import END, MemorySaverOption, State, StateGraph, append_list, interrupt
+from plait.graph import END, MemorySaverOption, NodeCallbacks, State, StateGraph, append_list, interrupt
 from plait.models import LlmResponse, Model
 from plait.runners import Runner
 from plait.sessions import InMemorySessionService
 from plait.testing import ScriptedModel, tool_call
 from plait.types import Content, Part
 from tests.support.graphs import IDS, App, agent_of, assert_valid, chain, link, side_by_side, texts
+from tests.support.waiting import until
 
 
 class Logged(State):
@@ -61,7 +63,13 @@ async def test_second_run_on_a_busy_session_is_refused_and_no_turn_is_lost(conne
 async def test_lease_is_renewed_while_a_node_takes_longer_than_it(connect):
     held = Held()
     task = await held.start(App(held.graph, connect(), lease_seconds=1))
-    await asyncio.sleep(1.3)
+    first_lease_ends = time.monotonic() + 1
+
+    async def is_held_beyond_the_first_lease():
+        return time.monotonic() > first_lease_ends and (await watcher.session()).status == "running"
+
+    watcher = App(held.graph, connect())
+    await until(is_held_beyond_the_first_lease, 20)
     with pytest.raises(SessionBusy):
         await App(held.graph, connect()).resume()
     held.go.set()
@@ -230,19 +238,21 @@ async def test_models_wrong_route_is_asked_anew():
 
 
 async def test_tool_in_flight_when_a_sibling_fails_finishes_and_is_not_repeated():
-    paying, paid, broken = asyncio.Event(), [], [True]
+    paying, paid, broken, nodes = asyncio.Event(), [], [True], []
 
     async def pay():
         paying.set()
         paid.append("began")
-        await asyncio.sleep(0.05)
+        await until(nodes[0].cancelling)
 
     async def sibling(state):
         await paying.wait()
         if broken:
             raise RuntimeError
 
-    graph = StateGraph(State).add_llm_node("llm", ScriptedModel([tool_call("pay"), "Paid"]), tools=[pay])
+    callbacks = NodeCallbacks(before_node=[lambda ctx, state: nodes.append(asyncio.current_task())])
+    model = ScriptedModel([tool_call("pay"), "Paid"])
+    graph = StateGraph(State).add_llm_node("llm", model, tools=[pay], callbacks=callbacks)
     app = App(side_by_side(graph.add_node("sibling", sibling), "llm", "sibling"))
     with pytest.raises(RunFailed, match="'sibling'"):
         await app.send()

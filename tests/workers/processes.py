@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.processes import CONTEXT
-from tests.workers.sites import until
+from tests.support.waiting import until
 
 
 def _main(arguments, env, log):

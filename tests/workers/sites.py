@@ -1,7 +1,6 @@
 """A client and workers in this process, each with its own connections, as if on different machines."""
 
 import asyncio
-import inspect
 
 from temporalio.client import Client
 
@@ -73,13 +72,3 @@ class Gate:
     async def wait(self):
         self.reached.set()
         await self.opened.wait()
-
-
-async def until(condition, seconds=120):
-    """The first true value of a function, sync or async."""
-    async with asyncio.timeout(seconds):
-        while True:
-            value = condition()
-            if value := await value if inspect.isawaitable(value) else value:
-                return value
-            await asyncio.sleep(0.03)

@@ -14,9 +14,9 @@ from plait.workers import Fleet, TemporalConfig, Unavailable
 from tests.server.test_command import collector  # noqa: F401
 from tests.support.graphs import IDS
 from tests.support.servers import HOST, PASSWORD, free_port
+from tests.support.waiting import until
 from tests.workers import pipeline, processes, tls
 from tests.workers.pipeline import traced
-from tests.workers.sites import until
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from plait.errors import ResumeError, RunFailed
 from plait.graph import State, StateGraph, interrupt
 from tests.support.graphs import App, chain, side_by_side
-from tests.workers.sites import until
+from tests.support.waiting import until
 
 
 class Decision(BaseModel):

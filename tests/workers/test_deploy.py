@@ -9,10 +9,10 @@ import yaml
 from plait.events import new_id
 from tests.server.harness import Client
 from tests.support.servers import HOST, PASSWORD
+from tests.support.waiting import until
 from tests.workers import pipeline
 from tests.workers.pipeline import traced
 from tests.workers.processes import Plait
-from tests.workers.sites import until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

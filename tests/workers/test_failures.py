@@ -14,7 +14,8 @@ from plait.workers.activity import SessionActivity
 from plait.workers.temporal import TemporalClient
 from tests.support.graphs import IDS, chain
 from tests.support.servers import PASSWORD, Proxy, Temporal
-from tests.workers.sites import Gate, until
+from tests.support.waiting import until
+from tests.workers.sites import Gate
 
 
 async def echo(state):

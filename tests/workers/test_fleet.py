@@ -12,7 +12,8 @@ from plait.testing import ScriptedModel
 from plait.types import Content, Part
 from plait.workers import Overloaded, Unavailable, admission
 from tests.support.graphs import IDS, Events, chain, link
-from tests.workers.sites import KEY, Gate, until
+from tests.support.waiting import until
+from tests.workers.sites import KEY, Gate
 
 DECISION = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 

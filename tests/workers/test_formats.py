@@ -17,7 +17,8 @@ from plait.workers import Fleet
 from plait.workers.workflow import SessionWorkflow
 from tests.server.harness import echo
 from tests.support.graphs import chain
-from tests.workers.sites import KEY, until
+from tests.support.waiting import until
+from tests.workers.sites import KEY
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 LETTER = "i/000000000001/C8ySDjk4wbhuNIP8mIjG1g"

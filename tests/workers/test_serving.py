@@ -9,7 +9,8 @@ from plait.workers import Fleet
 from tests.server.harness import Client, S, echo, ids, pieces, refunds
 from tests.support.graphs import chain
 from tests.support.servers import Proxy
-from tests.workers.sites import Gate, until
+from tests.support.waiting import until
+from tests.workers.sites import Gate
 
 
 async def replica(site, dispatcher=None):

@@ -9,9 +9,9 @@ from plait.runners import answer
 from plait.workers import Unavailable
 from tests.support.graphs import Events
 from tests.support.servers import Postgres
+from tests.support.waiting import until
 from tests.workers import pipeline, processes
 from tests.workers.pipeline import NODES, traced
-from tests.workers.sites import until
 
 CONCURRENCY = 8
 
