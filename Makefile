@@ -19,7 +19,7 @@ test: .venv/dev.stamp bytecode
 	$(PYTEST) $(ARGS)
 
 chaos: .venv/dev.stamp
-	$(BIN)/python -m tests.chaos --kills 200
+	$(BIN)/python -m tests.chaos --faults 200
 
 bench: .venv/dev.stamp bytecode .services/peer/stamp
 	$(BIN)/python -m benchmarks.speed --peer .services/peer/bin/python $(ARGS)

@@ -1,14 +1,17 @@
-"""Two turns of a graph with parallel branches, Sends, a nested graph, tools and approvals."""
+"""Two turns of a graph with parallel branches, Sends, a nested graph, tools, approvals and loops of `ctx.once`."""
 
 import asyncio
+import json
 import operator
 import os
 import random
 import signal
+import sys
 import threading
+from functools import partial
 from typing import Annotated
 
-from plait.errors import SessionBusy
+from plait.errors import LeaseLost, RunFailed, SessionBusy
 from plait.graph import Command, Send, State, StateGraph, append_list, interrupt
 from plait.runners import Runner, answer
 from plait.sessions import session_service
@@ -19,6 +22,8 @@ from tests.support.graphs import agent_of, link
 
 TURNS = 2
 LEASE_SECONDS = 0.2
+# The exit code of a process that was frozen and woken. It only ends the run that it was in.
+WOKEN = 3
 
 
 class Books(State):
@@ -27,17 +32,27 @@ class Books(State):
 
 
 def build(note):
-    """`note(name)` is called whenever a node, a tool or the model is run, with a name for that piece of work."""
+    """`note` is told what "ran", with its kind and idempotency key, and which `once` actions are "done"."""
 
-    async def work(turn, name):
-        note(f"{turn} {name}")
+    async def work(turn, name, kind="node", ctx=None):
+        note("ran", f"{turn} {name}", kind, ctx and ctx.idempotency_key)
         await asyncio.sleep(random.uniform(0, 0.004))
         return {"log": [f"{turn} {name}"], "total": 1}
 
+    async def instalments(ctx, name):
+        paid = []
+        for number in range(3):
+            step = f"{name} part {number}"
+            paid += (await ctx.once("pay", partial(work, ctx.user_input, step, "once", ctx)))["log"]
+            note("done", f"{ctx.user_input} {step}")
+        return paid
+
     def node(name, asks=False):
-        async def action(state, writer):
+        async def action(state, writer, ctx):
             writer.write_text(f"{name} is at work", partial=False)
             update = await work(state["user_input"], name)
+            if name in ("review", "audit"):
+                update["log"] += await instalments(ctx, name)
             if asks:
                 update["log"].append(interrupt({"title": name})["status"])
             return update | {"last_response": f"{state['total']} before {name}"}
@@ -53,8 +68,8 @@ def build(note):
 
     def tool(name, **options):
         async def action(ctx):
-            await work(ctx.user_input, name)
-            return name
+            await work(ctx.user_input, name, "tool", ctx)
+            return await instalments(ctx, name) if name == "file" else name
 
         return FunctionTool(action, name=name, **options)
 
@@ -63,7 +78,7 @@ def build(note):
         calls = sum(
             len(m.get_function_calls()) for m in request.contents if turn in str(m.get_function_calls())
         )
-        await work(turn, f"model {(calls + 2) // 3}")
+        await work(turn, f"model {(calls + 2) // 3}", "model")
         names = {0: ["look", "pay", "file"], 3: ["mail"]}.get(calls, [])
         return [FunctionCall(id=f"{turn} {name}", name=name) for name in names] or f"All done in {turn}"
 
@@ -84,25 +99,24 @@ def build(note):
     )
 
 
-async def carry_on(url, session_id, log, fatal_tick, delay):
-    """Take the session to its end from wherever it is. Die `delay` seconds after the given sign of life."""
-    ticks = 0
+async def carry_on(url, session_id, log, fault, fatal_tick, delay):
+    """Take the session to its end from wherever it is. Get the signal `fault` soon after the given sign of life."""
+    ticks, woken = 0, threading.Event()
+    signal.signal(signal.SIGCONT, lambda *_: woken.set())
 
-    def note(line):
+    def note(*facts):
         nonlocal ticks
-        log.add(line)
+        log.add(json.dumps([os.getpid(), *facts]))
         ticks += 1
         if ticks == fatal_tick:
-            killer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL))
+            killer = threading.Timer(delay, os.kill, (os.getpid(), fault))
             killer.daemon = True
             killer.start()
 
     ids = {"user_id": "u", "session_id": session_id}
     async with session_service(url) as service:
-        runner = Runner(
-            "chaos", build(lambda name: note(f"ran {name}")), service, lease_seconds=LEASE_SECONDS
-        )
-        while True:
+        runner = Runner("chaos", build(note), service, lease_seconds=LEASE_SECONDS)
+        while not woken.is_set():
             session = await service.get_session(app_name="chaos", **ids, events=False)
             status = session.status if session else "new"
             turn = 0 if status == "new" else int(session.invocation_id.removeprefix("turn"))
@@ -124,6 +138,11 @@ async def carry_on(url, session_id, log, fatal_tick, delay):
             try:
                 async for event in stream:
                     if event.seq:
-                        note(f"saw {event.id}")
+                        note("saw", event.id)
             except SessionBusy as busy:
                 await asyncio.sleep(busy.retry_after)
+            except (LeaseLost, RunFailed) as error:
+                if not (woken.is_set() and isinstance(getattr(error, "cause", error), LeaseLost)):
+                    raise
+            note("left")
+    sys.exit(WOKEN)
