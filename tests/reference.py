@@ -42,7 +42,7 @@ MADE_BY_PLAIT = {
     "SessionService",
 }
 # The contract between a server and a fleet.
-INTERNAL = {"Fleet.start", "Fleet.submit", "FleetRun.began"}
+INTERNAL = {"Fleet.start", "Fleet.submit", "Fleet.wake", "FleetRun.began"}
 OPENING = """# Reference
 
 Every public name, from the code's own signatures and docstrings. Anything else may change. [The command

@@ -14,7 +14,9 @@ __all__ = [
     "LimitExceeded",
     "MissingExtra",
     "ModelError",
+    "NotAnApprover",
     "OutputError",
+    "Overloaded",
     "PlaitError",
     "ResumeError",
     "RunFailed",
@@ -23,6 +25,7 @@ __all__ = [
     "StateError",
     "StorageError",
     "ToolError",
+    "Unavailable",
 ]
 
 
@@ -46,6 +49,10 @@ class ResumeError(InvalidArgument):
     """A message doesn't fit what the session waits for. Nothing was changed."""
 
 
+class NotAnApprover(ResumeError):
+    """An answer came from somebody whom the interrupt doesn't name. It stays open."""
+
+
 class SessionNotFound(InvalidArgument):
     """There is no such session."""
 
@@ -60,6 +67,14 @@ class SessionBusy(PlaitError):
     def __init__(self, message: str, retry_after: float = 0.0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class Overloaded(PlaitError):
+    """Too much is going on at once. Nothing was changed, and the same request may work later."""
+
+
+class Unavailable(PlaitError):
+    """Runs can't be taken now: the server is stopping, or what runs them is unreachable."""
 
 
 class StorageError(PlaitError):

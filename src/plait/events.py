@@ -16,10 +16,12 @@ __all__ = [
     "EventUtils",
     "ExecutionPhase",
     "Interrupt",
+    "InterruptNotice",
     "LongRunningEvent",
     "ModelExecutionMetadata",
     "NodeExecutionMetadata",
     "ToolExecutionMetadata",
+    "Wait",
 ]
 
 INTERRUPT_FUNCTION = "graph_interrupt"
@@ -28,7 +30,7 @@ USER = "user"
 D = TypeVar("D", bound=Data)
 _set = object.__setattr__
 
-Outcome = Literal["completed", "paused", "failed", "cancelled", "stalled", "blocked"]
+Outcome = Literal["completed", "paused", "failed", "cancelled", "stalled", "blocked", "waiting"]
 
 
 def new_id() -> str:
@@ -103,7 +105,8 @@ class Event(Data):
     `seq` numbers a session's stored events from 1. A `partial` event is a piece of streamed text and
     is never stored. `interrupted` marks text that was cut short, by a cancel, a failure or the token limit.
     `outcome` is set on the events with which a run ends or pauses. An event that is `private_to` an agent
-    may quote that agent's memory; of such an event, other agents' code sees only the plain text.
+    may quote that agent's memory; of such an event, other agents' code sees only an answer.
+    `answered_by` is who gave the answers in an event, and `wake_at` when a run that is waiting goes on.
     """
 
     id: str = Field(default_factory=new_id)
@@ -123,6 +126,8 @@ class Event(Data):
     error_message: str | None = None
     custom_metadata: dict[str, Any] | None = None
     private_to: str | None = None
+    answered_by: str | None = None
+    wake_at: float | None = None
 
     def get_text(self) -> str:
         """The event's text, without thoughts."""
@@ -198,9 +203,10 @@ class Piece(NamedTuple):
 
 
 class Interrupt(Data):
-    """An open question. An answer must fit `response_schema`, a JSON Schema, if there is one.
+    """A question that a run has paused for. An answer must fit `response_schema`, a JSON Schema, if there is one.
 
-    A Temporal worker answers with `default` at `expires_at`, in seconds since the epoch.
+    At `expires_at`, in seconds since the epoch, `default` becomes the answer. If there are `approvers`, only
+    they may answer: each is a user's id, or `role:` and a role.
     """
 
     id: str
@@ -210,6 +216,25 @@ class Interrupt(Data):
     asked_at: float = 0.0
     expires_at: float | None = None
     default: dict[str, Any] | None = None
+    approvers: list[str] | None = None
+
+
+class InterruptNotice(Interrupt):
+    """An interrupt as `on_interrupt` gets it. `reminder` is 0 the first time, and then counts the reminders."""
+
+    app_name: str
+    user_id: str
+    session_id: str
+    reminder: int
+
+
+class Wait(Data):
+    """What a node waits for: the `signal` of this name, whose data must fit `data_schema`, or `wake_at`."""
+
+    node_id: str
+    signal: str | None = None
+    data_schema: dict[str, Any] | None = None
+    wake_at: float | None = None
 
 
 class LongRunningEvent(Event):

@@ -13,3 +13,10 @@ DEFAULT_MAX_BODY_BYTES = 4 * 2**20
 MAX_BODY_VALUES = 100_000
 # A page of events or steps ends with the item that takes its JSON past this size.
 MAX_PAGE_BYTES = 4 * 2**20
+
+# Of one session, and of one user's schedules. Senders that race may pass the first two by a few.
+MAX_QUEUED_MESSAGES = 100
+MAX_UNREAD_SIGNALS = 100
+MAX_SIGNAL_BYTES = 2**20
+MAX_SCHEDULES = 100
+MAX_APPROVERS = 50

@@ -89,7 +89,6 @@ async def test_a_busy_session_refuses_a_message_and_can_be_cancelled(serve):
     running = asyncio.create_task(client.say())
     await gate.reached.wait()
     assert_refused(await client.say(), 409, "session_busy", "in use by another run")
-    assert_refused(await client.say(queue=True), 422, "invalid", "no queue")
     assert (await client.post(f"{S}/cancel")).json() == {"cancelled": True}
     assert (await running).json()["status"] == "cancelled"
     assert (await client.post(f"{S}/cancel")).json() == {"cancelled": False}

@@ -1,6 +1,5 @@
 """What the recovery tests run in other processes."""
 
-import asyncio
 import os
 import signal
 from typing import Annotated

@@ -1,4 +1,3 @@
-import time
 from datetime import timedelta
 
 import pytest
@@ -75,13 +74,6 @@ async def test_only_the_question_that_is_overdue_gets_its_default(site_of):
         return session.status == "paused" and session.state.get("last_response") == "time" and session
 
     assert [question.node_id for question in (await until(answered)).interrupts] == ["late"]
-
-
-async def test_without_workers_an_overdue_question_stays_open():
-    app = App(approval(deadline=timedelta(microseconds=1), default={"ok": False}))
-    [question] = (await app.send()).questions
-    assert question.expires_at < time.time()
-    assert (await app.answer(question, {"ok": True})).text == "ok=True"
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from plait.middleware import Middleware
 from plait.models import LlmRequest, Model
 from plait.runtime.context import Scope
 from plait.runtime.failures import mark_private
+from plait.runtime.steering import new_steering
 from plait.schemas import Mismatch, Schema
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
@@ -113,8 +114,13 @@ class ToolLoop:
 
     async def _talk(self, scope: Scope, toolbox: Toolbox, ending: BaseTool | None) -> LoopResult:
         request = await self._first_request(scope, toolbox)
-        result = LoopResult()
+        result, steered = LoopResult(), 0
         for number in itertools.count():
+            if steering := await new_steering(scope, f"model {number}", steered):
+                request, steered = (
+                    replace(request, contents=[*request.contents, *steering]),
+                    steered + len(steering),
+                )
             reply = await call_model(self.model, request, scope, f"model {number}")
             asked = reply.content.get_function_calls()
             if not asked:

@@ -18,13 +18,13 @@ from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
 from plait.jsonable import as_text
 from plait.runtime.context import Paused, Scope, Unwind
 from plait.runtime.failures import private_to
-from plait.runtime.interrupts import ask, was_asked
+from plait.runtime.interrupts import ask, checked_terms, was_asked
 from plait.runtime.state import Write
 from plait.runtime.step import Step
 from plait.schemas import Schema
 from plait.sessions.snapshot import detached
 from plait.tools import BaseTool
-from plait.tools.base import checked_arguments
+from plait.tools.base import approval_terms, checked_arguments, needs_approval
 from plait.tools.results import to_response
 from plait.types import Content, FunctionCall, FunctionResponse, Part
 
@@ -108,7 +108,7 @@ class ToolStep(Step[T]):
             async def run_tool(request: FunctionCall) -> Any:
                 nonlocal span
                 tool = await self.find_tool(request.name)
-                self.args = self._approved_arguments(tool, request)
+                self.args = await self._approved_arguments(tool, request)
                 self.report(ExecutionPhase.START)
                 span = span if span.is_on else open_span()
                 span.set({"gen_ai.tool.description": tool.description or None})
@@ -124,11 +124,12 @@ class ToolStep(Step[T]):
         """Raise this call's interrupt now if it needs approval, without running it."""
 
         async def approve(request: FunctionCall) -> None:
-            self._approved_arguments(await self.find_tool(request.name), request)
+            await self._approved_arguments(await self.find_tool(request.name), request)
             raise _Approved
 
         with suppress(Paused, ToolError, _Approved):
-            if (await self.find_tool(self.request.name)).require_approval:
+            tool = await self.find_tool(self.request.name)
+            if tool.require_approval or tool.approvers:
                 await self._through_middleware(approve)
 
     async def _through_middleware(self, call: Callable[[FunctionCall], Awaitable[Any]]) -> Any:
@@ -146,13 +147,13 @@ class ToolStep(Step[T]):
                 self.place.state.extend(self._hooks.scope.state.writes())
                 return returned
 
-    def _approved_arguments(self, tool: BaseTool, request: FunctionCall) -> dict[str, Any]:
+    async def _approved_arguments(self, tool: BaseTool, request: FunctionCall) -> dict[str, Any]:
         """The arguments to run with. Raises `ToolError` with the reason why the tool won't run, or `Paused`."""
         if request.unparsed_args is not None:
             raise ToolError(f"The arguments for tool {tool.name!r} are cut off, or are not a JSON object.")
         args, place = self.checked(tool, request.args), self.place
         # A person's decision holds even if a deploy has since stopped asking for one.
-        if not (tool.require_approval or was_asked(place, _APPROVAL)):
+        if not (was_asked(place, _APPROVAL) or await needs_approval(tool, args)):
             return args
         while self._approved != (tool.name, args):
             key = f"{_APPROVAL} {self._approvals or ''}".strip()
@@ -161,7 +162,9 @@ class ToolStep(Step[T]):
             if (shown := place.load(f"{key} of")) is None:
                 place.save(f"{key} of", shown := (tool.name, args), "The arguments")
             payload = {"title": f"Run {shown[0]}?", "tool": shown[0], "args": shown[1], "options": _OPTIONS}
-            answer = ask(place, key, payload, _answer_schema(tool), tool.name)
+            schema = _answer_schema(tool)
+            terms = checked_terms(approval_terms(tool), Schema(schema))
+            answer = ask(place, key, payload, response_schema=schema, tool=tool.name, **terms)
             if answer["status"] != "approved":
                 raise ToolError(
                     f"A person rejected this call, so it did not run. {answer.get('note', '')}".strip()

@@ -98,7 +98,7 @@ def worker(
         agent.name if app is None else app, agent, service, cast("MemoryStore", store), lease_seconds
     )
     working = Worker(runner, config, concurrency=concurrency, drain_seconds=drain_seconds)
-    if parse(db).kind != "sqlite" and parse(memory).kind == "sqlite":
+    if parse(db).kind != "sqlite" and parse(memory, for_memory=True).kind == "sqlite":
         note("Memory is in a file, which other machines don't share. Give --memory a PostgreSQL URL.")
     with asyncio.Runner() as loop:
         try:

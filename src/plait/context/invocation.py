@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Generic, overload
 
 from typing_extensions import TypeVar
@@ -9,6 +10,7 @@ from typing_extensions import TypeVar
 from plait.context.memory import memory_of
 from plait.context.once import once
 from plait.errors import InvalidArgument
+from plait.runtime import waits
 from plait.runtime.context import Scope
 from plait.sessions import Session
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_RESPONSES, STATE_KEY_USER_INPUT
@@ -114,6 +116,32 @@ class InvocationContext(Generic[D]):
         A `name` that is used repeatedly, as in a loop, stands for a new call each time.
         """
         return await once(scope_of(self), name, action)
+
+    async def sleep(self, duration: float | timedelta) -> None:
+        """Wait for this many seconds, or this long, with the process and the session free meanwhile.
+
+        As after an `interrupt`, the code then runs again from its start.
+        """
+        await waits.sleep(scope_of(self), duration)
+
+    async def sleep_until(self, when: datetime) -> None:
+        """Like `sleep`, until a time that has a zone."""
+        await waits.sleep_until(scope_of(self), when)
+
+    @overload
+    async def wait_for(
+        self, name: str, timeout: float | timedelta | None = None, *, schema: type[T]
+    ) -> T: ...
+    @overload
+    async def wait_for(
+        self, name: str, timeout: float | timedelta | None = None, schema: Any = None
+    ) -> Any: ...
+    async def wait_for(self, name: str, timeout: float | timedelta | None = None, schema: Any = None) -> Any:
+        """Wait as `sleep` does for the signal `name`, and give its data. Raises `TimeoutError` after `timeout`.
+
+        With `schema`, a pydantic model or a JSON Schema, a signal that doesn't fit is refused or dropped.
+        """
+        return await waits.wait_for(scope_of(self), name, timeout, schema)
 
 
 async def context_for(scope: Scope) -> InvocationContext:

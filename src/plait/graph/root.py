@@ -4,7 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from plait.agents import BaseAgent
-from plait.agents.history import input_text
+from plait.agents.history import input_text, turn_start
+from plait.agents.loop import ToolLoop
 from plait.errors import ResumeError
 from plait.events import Event
 from plait.graph.agent import GraphAgent
@@ -12,11 +13,11 @@ from plait.graph.builder import around
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.graph_run import GraphRun
 from plait.graph.resuming import check_resumable
-from plait.jsonable import as_text
 from plait.runtime.run import Run
+from plait.runtime.steering import steering_of
 from plait.schemas import Mismatch
 from plait.sessions.history import check_fork_has_work
-from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_STRUCTURED, STATE_KEY_USER_INPUT
+from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.sessions.snapshot import Snapshot
 from plait.types import Content, as_content
 
@@ -29,14 +30,27 @@ class RootGraph:
         self.compiled = agent.graph if isinstance(agent, GraphAgent) else around(agent)
         self.plan = self.compiled._plan
         self.allowed, self.durability = self.compiled._allowed, self.compiled._durability
+        # The loops that have an output schema, by the author of their replies.
+        self._typed: dict[str, list[ToolLoop]] = {}
+        for spec in self.plan.nodes.values():
+            for author, loop in spec.node.loops(spec.name):
+                if loop.schema:
+                    self._typed.setdefault(author, []).append(loop)
 
     def open(self, run: Run) -> "RootRun":
         return RootRun(self, run)
+
+    def output(self, end: Event) -> Any:
+        for loop in self._typed.get(end.author, ()) if end.outcome == "completed" else ():
+            with suppress(Mismatch):
+                return loop.output_of(end.get_text())
+        return None
 
 
 class RootRun:
     def __init__(self, root: RootGraph, run: Run) -> None:
         writer = self._writer = run.writer
+        self.name = root.name
         self._compiled, self._schema = root.compiled, root.plan.schema
         self._checkpoints = Checkpoints(writer, writer.codec, self._schema.growing, writer.cache.lists)
         self._graph = GraphRun(root.plan, run, self._checkpoints, root.name)
@@ -50,7 +64,7 @@ class RootRun:
             # The turn before did not end. After a crash, nobody has added what was done in its last step.
             await self._writer.load_journal()
             if await self._checkpoints.load():
-                self._graph.apply_unfinished_step(with_messages=True)
+                self.apply_unfinished_step(with_messages=True)
         self._last_state = self._schema.empty_values() | await self._checkpoints.decode(
             self._writer.head.state
         )
@@ -74,26 +88,26 @@ class RootRun:
         await self._graph.execute(self._compiled._engine)
         return not self._graph.is_paused
 
-    def fill_answer(self, event: Event) -> None:
+    def complete(self, end: Event) -> None:
         if answer := self._graph.answer():
             text, source = answer
-            event.content, event.author = as_content(text, "model"), source.author
-            event.interrupted = source.truncated
+            end.content, end.author, end.interrupted = (
+                as_content(text, "model"),
+                source.author,
+                source.truncated,
+            )
+        if changes := self._with_steering():
+            self._checkpoints.rewrite(changes)
 
-    def output(self) -> Any:
-        text, source = self._graph.answer() or ("", None)
-        if not (source and source.structured and (spec := self._graph.plan.nodes.get(source.node))):
-            return None
-        for author, loop in spec.node.loops(spec.name):
-            if author == source.author and loop.schema:
-                # An `after_node` callback may have replaced the text.
-                for candidate in (
-                    text,
-                    as_text(self._checkpoints.state[STATE_KEY_NODE_STRUCTURED].get(source.node)),
-                ):
-                    with suppress(Mismatch):
-                        return loop.output_of(candidate)
-        return None
-
-    def apply_unfinished_step(self, *, with_messages: bool, reply: Content | None) -> None:
+    def apply_unfinished_step(self, *, with_messages: bool, reply: Content | None = None) -> None:
         self._graph.apply_unfinished_step(with_messages=with_messages, reply=reply)
+        if with_messages and (changes := self._with_steering()):
+            self._checkpoints.show(changes, on_top=True)
+
+    def _with_steering(self) -> dict[str, Any]:
+        """The history with the turn's steering messages after its first, if there are any."""
+        if not (steering := steering_of(self._graph.run)):
+            return {}
+        messages = self._checkpoints.channels.get(STATE_KEY_MESSAGES, [])
+        after = len(messages) if (start := turn_start(messages)) is None else start + 1
+        return {STATE_KEY_MESSAGES: [*messages[:after], *steering, *messages[after:]]}

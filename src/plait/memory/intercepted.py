@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
 from typing import Any, NamedTuple
 
+from plait.memory.engine import ErasedMeanwhile
 from plait.memory.store import AgentMemory
 
 _READS = ("search", "list", "get", "history", "sessions", "events", "scratch_get", "scratch_list")
@@ -41,8 +43,12 @@ def _intercepted(name: str) -> Callable[..., Awaitable[Any]]:
             handle = AgentMemory(self._engine, self._fixed, idempotency_key or self._prefix)
             if idempotency_key is None:
                 handle._calls = self._calls
-            if writes:
+            while writes:
+                await handle._guard_against_erasure()
                 await check()
+                # Some user was erased between the check and the write, so the check is made again.
+                with suppress(ErasedMeanwhile):
+                    return await method(handle, *args, **keywords)
             return await method(handle, *args, **keywords)
 
         result = await self._intercept(MemoryCall(f"{name} {_digest(args, keywords)}", writes, perform))

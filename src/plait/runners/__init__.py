@@ -2,7 +2,8 @@
 
 from plait.runners.runner import Runner
 from plait.runtime.deps import RunIds
-from plait.runtime.request import answer
+from plait.runtime.request import Caller, answer
 from plait.runtime.result import RunResult
+from plait.runtime.schedules import Schedule
 
-__all__ = ["RunIds", "RunResult", "Runner", "answer"]
+__all__ = ["Caller", "RunIds", "RunResult", "Runner", "Schedule", "answer"]

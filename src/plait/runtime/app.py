@@ -4,7 +4,9 @@ import asyncio
 from typing import Any, Protocol
 
 from plait.events import Event, Outcome
+from plait.runtime.deps import Deps
 from plait.runtime.inbox import Inbox
+from plait.runtime.request import Submission
 from plait.runtime.run import Run, Settings
 from plait.sessions import SessionService
 from plait.sessions.allowlist import Allowlist
@@ -17,6 +19,8 @@ from plait.types import Content
 
 class Execution(Protocol):
     """A program on one leased session."""
+
+    name: str
 
     def state(self) -> dict[str, Any]:
         """A copy of the state as of the last step."""
@@ -32,11 +36,8 @@ class Execution(Protocol):
     async def execute(self) -> bool:
         """Run until the turn ends, and return true, or until it pauses."""
 
-    def fill_answer(self, event: Event) -> None:
-        """Put the turn's answer, if it has one, in its last event."""
-
-    def output(self) -> Any:
-        """The answer as an instance of its agent's output schema, or `None`."""
+    def complete(self, end: Event) -> None:
+        """Finish the turn's history, and put its answer, if it has one, in its last event."""
 
     def apply_unfinished_step(self, *, with_messages: bool, reply: Content | None) -> None:
         """Keep in the state what was done in a step that didn't finish, and then add `reply` to the history."""
@@ -51,6 +52,9 @@ class Program(Protocol):
 
     def open(self, run: Run) -> Execution: ...
 
+    def output(self, end: Event) -> Any:
+        """The answer in a run's last event as an instance of its agent's output schema, or `None`."""
+
 
 class App:
     def __init__(self, name: str, program: Program, sessions: SessionService, settings: Settings) -> None:
@@ -64,6 +68,15 @@ class App:
 
     def inbox(self, user_id: str, session_id: str) -> Inbox:
         return Inbox(self.storage, self.key(user_id, session_id))
+
+    async def screen(self, submission: Submission) -> Submission:
+        """A submission as the `on_input` hooks leave it, for one that is stored now and runs later."""
+        key = self.key(submission.user_id, submission.session_id)
+        deps = Deps(self.settings.deps, key)
+        try:
+            return await submission.screen(self.settings, key, deps)
+        finally:
+            await deps.close()
 
 
 class Stoppable(Protocol):

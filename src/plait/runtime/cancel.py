@@ -6,6 +6,7 @@ import time
 from plait.errors import SessionBusy, SessionNotFound
 from plait.events import Event, Outcome
 from plait.runtime.app import App
+from plait.runtime.ending import end_turn
 from plait.storage.base import SessionKey
 
 _POLL_SECONDS = 0.05
@@ -73,12 +74,11 @@ class _Outcomes:
 
 async def _cancel_idle(app: App, key: SessionKey, outcomes: _Outcomes) -> bool:
     """Cancel a turn that is paused or has lost its process."""
-    async with app.leases.hold(key) as writer:
-        writer.begin_closing()
+    async with app.leases.hold_briefly(key) as writer:
         head = writer.head
         if await outcomes.turn_has_ended() or not (writer.row.status == "running" or head.questions):
             return outcomes.cancelled
-        head.questions = {}
+        end_turn(writer)
         writer.record(Event(invocation_id=head.invocation_id, author=app.program.name, outcome="cancelled"))
         writer.set_status("cancelled")
         await writer.release()

@@ -1,19 +1,26 @@
-"""What waits for a session, and when it is due: queued messages, deadlines, and a run that lost its process.
+"""What waits for a session, and when it is due: queued messages, signals, timers, and a run that lost its process.
 
 A queued message is a record of its session, named for its place in line and its idempotency key. The
 commit that begins its run deletes it, and stores a receipt under the same key.
 """
 
-import time
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from plait.errors import PlaitError, ResumeError, StorageError, describe
-from plait.runtime.request import Submission, answer
+from plait import clock
+from plait.errors import Overloaded, PlaitError, ResumeError, SessionBusy, StorageError, describe
+from plait.limits import MAX_QUEUED_MESSAGES
+from plait.runtime import signals
+from plait.runtime.request import Caller, Submission
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs, digest, pack, unpack
 from plait.sessions.codec import Codec
-from plait.sessions.head import INBOX, Head, check_id
-from plait.storage.base import SessionKey, SessionRow, Storage
+from plait.sessions.head import INBOX, Head, OpenInterrupt, check_id
+from plait.sessions.leases import BRIEF_LEASE_SECONDS, not_found
+from plait.sessions.marks import DUE
+from plait.sessions.writer import SessionWriter
+from plait.storage.base import Batch, SessionKey, SessionRow, Storage
 
 # Raised only for a message that an older worker must not run. Fields that it doesn't know are ignored.
 _FORMAT = 2
@@ -21,19 +28,67 @@ _RECEIPTS = "receipt/"
 _REFUSALS = "refused/"
 # Place 0 is for a submission that found the session free. It goes before the queue, and through a pause.
 _FRONT = f"{INBOX}{0:012}/"
-# A Runner may end a pause without the fleet, and then nobody wakes the queue behind it.
-_PAUSED_QUEUE_SECONDS = 600.0
+# In the name of a message that may join the running turn.
+STEER = "/steer/"
 
 
 class Work(NamedTuple):
-    """What a session needs next: a `queued` message run, the defaults of `expired` interrupts, or else a takeover."""
+    """What a session needs next. `queued` names the record of a message."""
 
+    kind: Literal["message", "takeover", "wake", "notify"]
     queued: str | None = None
-    expired: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """A session with the names of its queued messages and unread signals, as of one look."""
+
+    row: SessionRow
+    head: Head
+    queue: list[str]
+    signals: list[str]
 
     @property
-    def is_takeover(self) -> bool:
-        return not (self.queued or self.expired)
+    def is_busy(self) -> bool:
+        """Whether a turn has begun and not ended."""
+        return bool(self.head.questions) or self.row.status == "running"
+
+    def due_message(self) -> str | None:
+        """The queued message that waits for nothing but a process to run it."""
+        if self.queue and (self.queue[0].startswith(_FRONT) or not self.is_busy):
+            return self.queue[0]
+        return None
+
+    def due_interrupts(self) -> list[OpenInterrupt]:
+        """The interrupts whose deadline has passed, and the waits whose time or signal has come."""
+        now = clock.now()
+        return [
+            each
+            for each in self.head.open_interrupts()
+            if (each.expires_at is not None and each.expires_at <= now)
+            or (each.signal and any(name.startswith(signals.prefix_of(each.signal)) for name in self.signals))
+        ]
+
+    def next_work(self) -> Work | None:
+        """What the session needs now. One machine and Temporal's workers both choose by this."""
+        now, name = clock.now(), self.due_message()
+        may_run = self.head.retry_at <= now
+        if name and (may_run or name.startswith(_FRONT)):
+            return Work("message", name)
+        if self.row.status == "running":
+            return Work("takeover")
+        if may_run and self.due_interrupts():
+            return Work("wake")
+        if any(each.notify_at is not None and each.notify_at <= now for each in self.head.open_interrupts()):
+            return Work("notify")
+        return None
+
+    def due_in(self) -> float | None:
+        """The seconds until there may be work, or `None` if only a submission or a signal can bring any."""
+        if self.next_work():
+            return 0.0
+        due_at = self.head.due_at(has_queue=bool(self.queue))
+        return None if due_at is None else max(due_at - clock.now(), 0.0)
 
 
 class Inbox:
@@ -44,30 +99,67 @@ class Inbox:
         """The names of the queued messages, in order."""
         return await self.storage.names(self.key, INBOX)
 
-    async def submission_for(self, work: Work, row: SessionRow) -> Submission | None:
+    async def look(self) -> Pending | None:
+        row = await self.storage.read(self.key)
+        return await self.pending(row, Head.load(row.head)) if row else None
+
+    async def pending(self, row: SessionRow, head: Head, *, with_queue: bool = True) -> Pending:
+        queue = await self.queue() if with_queue else []
+        awaited = any(each.signal for each in head.open_interrupts())
+        return Pending(
+            row, head, queue, await self.storage.names(self.key, signals.PREFIX) if awaited else []
+        )
+
+    async def submission_for(self, work: Work) -> Submission | None:
         """The submission that does `work`, or `None` if its queued message has gone."""
         _, user_id, session_id = self.key
         if work.queued is None:
-            interrupts = Head.load(row.head).open_interrupts()
-            defaults = {each.id: each.default or {} for each in interrupts if each.id in work.expired}
-            return Submission(
-                user_id=user_id, session_id=session_id, message=answer(defaults) if defaults else None
-            )
+            return Submission(user_id=user_id, session_id=session_id)
         for data in (await self.storage.get(self.key, [work.queued])).values():
             stored, blobs = unpack(data), Blobs()
             if stored["format"] > _FORMAT:
                 raise StorageError("This message was sent by a newer release of Plait. Upgrade the worker.")
             blobs.trees, codec = stored["blobs"], Codec(Allowlist(), blobs)
+            by = stored.get("by")
             return Submission(
                 user_id=user_id,
                 session_id=session_id,
                 message=codec.decode(stored["message"]),
                 abandon=stored["abandon"],
                 idempotency_key=stored["key"],
+                invocation_id=stored.get("invocation_id"),
                 screened=stored.get("screened", False),
                 blocked=codec.decode(stored.get("blocked")),
+                by=by and Caller(by["user_id"], roles=by["roles"]),
             )
         return None
+
+    async def enqueue(self, submission: Submission, idempotency_key: str) -> str | None:
+        """Put a message at the end of the queue, and give its name. `None` if one with its key was accepted before."""
+        queue = await self.queue()
+        if await self.is_repeat(queue, idempotency_key):
+            return None
+        if len(queue) >= MAX_QUEUED_MESSAGES:
+            raise Overloaded(
+                f"Session {self.key.session_id!r} has {MAX_QUEUED_MESSAGES} messages in its queue. Send more later."
+            )
+        row = await self.storage.read(self.key)
+        if row is None:
+            with suppress(SessionBusy):
+                if made := await self.storage.acquire(self.key, BRIEF_LEASE_SECONDS, create=True):
+                    await self.storage.commit(made[0], Batch(release=True))
+        steers = submission.if_busy == "steer" and bool(
+            submission.message and row and row.status == "running"
+        )
+        place = int(queue[-1].split("/")[1]) + 1 if queue else 1
+        name, data = queued_record(submission, idempotency_key, place, steers=steers)
+        if not await self.storage.amend(self.key, name, data, (DUE, 0.0)):
+            raise not_found(self.key)
+        return name
+
+    async def is_repeat(self, queue: list[str], idempotency_key: str) -> bool:
+        """`queue` must have been read first: a queued message becomes a receipt, and never the reverse."""
+        return is_queued(queue, idempotency_key) or await self.receipt(idempotency_key) is not None
 
     async def receipt(self, idempotency_key: str | None) -> int | None:
         """If a submission with this key has begun, the `seq` of the last event before its own."""
@@ -82,10 +174,7 @@ class Inbox:
 
     async def refuse(self, name: str, error: Exception) -> None:
         """Discard a queued message that can't be run, and keep the reason for its sender."""
-        reason = {
-            "kind": "resume" if isinstance(error, ResumeError) else "other",
-            "message": describe(error),
-        }
+        reason = {"kind": "resume" if isinstance(error, ResumeError) else "other", "message": describe(error)}
         await self.storage.amend(self.key, _REFUSALS + name.rpartition("/")[2], pack(reason))
         await self.discard(name)
 
@@ -96,58 +185,34 @@ class Inbox:
         return None
 
 
-def receipt_record(idempotency_key: str, after: int) -> tuple[str, bytes]:
-    """The name and bytes of what `Inbox.receipt` reads."""
-    return _RECEIPTS + digest(idempotency_key), pack({"after": after})
+def acknowledge(writer: SessionWriter, idempotency_key: str | None, queued: str | None) -> None:
+    """Have the next commit say that a submission has begun, with the events that are recorded from now on."""
+    if idempotency_key is not None:
+        writer.put(_RECEIPTS + digest(idempotency_key), pack({"after": writer.event_count}))
+    if queued:
+        writer.delete([queued])
+        writer.unmark([queued])
 
 
-def queued_record(submission: Submission, idempotency_key: str, queue: list[str]) -> tuple[str, bytes]:
-    """The name and bytes of a submission's record. One that asks to be queued goes behind `queue`."""
-    last = int(queue[-1].split("/")[1]) if queue else 0
-    place = last + 1 if submission.queue else 0
-    codec = Codec(Allowlist(), blobs := Blobs())
+def queued_record(
+    submission: Submission, idempotency_key: str, place: int = 0, *, steers: bool = False
+) -> tuple[str, bytes]:
+    """The name and bytes of a submission's record."""
+    codec, by = Codec(Allowlist(), blobs := Blobs()), submission.by
     stored = {
-        # An older worker would skip the middleware of a screened message.
-        "format": _FORMAT if submission.screened else 1,
+        # An older worker would skip the middleware of a screened message, and not check who answers.
+        "format": _FORMAT if submission.screened or by else 1,
         "message": codec.encode(submission.message, "The message"),
         "screened": submission.screened,
         "blocked": codec.encode(submission.blocked, "The reply"),
         "blobs": blobs.trees,
         "abandon": submission.abandon,
         "key": idempotency_key,
+        "invocation_id": submission.invocation_id,
+        "by": by and {"user_id": by.user_id, "roles": sorted(by.roles)},
     }
-    return f"{INBOX}{place:012}/{digest(idempotency_key)}", pack(stored)
+    return f"{INBOX}{place:012}{STEER if steers else '/'}{digest(idempotency_key)}", pack(stored)
 
 
 def is_queued(queue: list[str], idempotency_key: str) -> bool:
     return digest(idempotency_key) in (name.rpartition("/")[2] for name in queue)
-
-
-def due_message(row: SessionRow, queue: list[str]) -> str | None:
-    """The queued message that waits for nothing but a worker."""
-    if queue and (queue[0].startswith(_FRONT) or not (row.waiting or row.status == "running")):
-        return queue[0]
-    return None
-
-
-def next_work(row: SessionRow, queue: list[str]) -> Work | None:
-    """What the session needs now. One machine and Temporal's workers both choose by this."""
-    if name := due_message(row, queue):
-        return Work(name)
-    if row.status == "running":
-        return Work()
-    expired = tuple(interrupt for interrupt, at in _deadlines(row).items() if at <= time.time())
-    return Work(expired=expired) if expired else None
-
-
-def due_in(row: SessionRow, queue: list[str]) -> float | None:
-    """The seconds until there may be work, or `None` if only a submission can bring any."""
-    if next_work(row, queue):
-        return 0.0
-    waits = [max(at - time.time(), 0.0) for at in _deadlines(row).values()]
-    return min(waits + ([_PAUSED_QUEUE_SECONDS] if queue else []), default=None)
-
-
-def _deadlines(row: SessionRow) -> dict[str, float]:
-    interrupts = Head.load(row.head).open_interrupts() if row.waiting else []
-    return {interrupt.id: interrupt.expires_at for interrupt in interrupts if interrupt.expires_at}

@@ -1,16 +1,18 @@
 """Pausing a run for an answer."""
 
 import json
-import time
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from plait.errors import GraphError, InvalidArgument, StateError
+from plait import clock
+from plait.errors import GraphError, InvalidArgument, StateError, suggest
 from plait.jsonable import exact_json
+from plait.limits import MAX_APPROVERS
 from plait.runtime.context import Paused, Scope, current_scope
 from plait.schemas import Mismatch, Schema
 from plait.sessions.blobs import digest
-from plait.sessions.head import OpenInterrupt
+from plait.sessions.head import OpenInterrupt, check_id
 
 T = TypeVar("T")
 
@@ -21,16 +23,39 @@ def answer_key(interrupt_id: str) -> str:
     return f"answer {interrupt_id}"
 
 
-class Expiry(NamedTuple):
-    """How long an interrupt stays open, and its answer after that."""
+class Terms(TypedDict, total=False):
+    """Who may answer an interrupt, and what happens while nobody does."""
 
-    seconds: float
-    default: dict[str, Any]
+    deadline: timedelta | None
+    default: dict[str, Any] | None
+    approvers: Sequence[str] | None
+    remind: timedelta | None
 
 
-def checked_expiry(deadline: object, default: object, schema: Schema | None) -> Expiry | None:
+def checked_terms(terms: Terms, schema: Schema | None = None) -> dict[str, Any]:
+    """The terms as fields of an `OpenInterrupt` that opens now."""
+    for name in terms.keys() - Terms.__annotations__.keys():
+        raise InvalidArgument(f"There is no option {name!r}. {suggest(name, Terms.__annotations__)}")
+    fields: dict[str, Any] = {}
+    if (approvers := terms.get("approvers")) is not None:
+        if (
+            not isinstance(approvers, list | tuple | set | frozenset)
+            or not 0 < len(approvers) <= MAX_APPROVERS
+        ):
+            raise InvalidArgument(
+                f"approvers is a list of 1 to {MAX_APPROVERS} users' ids and roles, such as ['role:finance'], "
+                f"not {approvers!r:.60}."
+            )
+        for approver in approvers:
+            check_id("An approver", approver)
+        fields["approvers"] = list(dict.fromkeys(approvers))
+    if (remind := terms.get("remind")) is not None:
+        if not isinstance(remind, timedelta) or remind <= timedelta():
+            raise InvalidArgument(f"remind must be a positive timedelta, not {remind!r}.")
+        fields["remind"] = remind.total_seconds()
+    deadline, default = terms.get("deadline"), terms.get("default")
     if deadline is None and default is None:
-        return None
+        return fields
     if not isinstance(deadline, timedelta) or deadline <= timedelta():
         raise InvalidArgument(f"A default answer needs a deadline, a positive timedelta, not {deadline!r}.")
     if not isinstance(default, dict):
@@ -41,34 +66,25 @@ def checked_expiry(deadline: object, default: object, schema: Schema | None) -> 
             schema.validate(answer)
     except Mismatch as error:
         raise InvalidArgument(f"The default answer doesn't fit the interrupt's schema: {error}") from None
-    return Expiry(deadline.total_seconds(), answer)
+    return fields | {"expires_at": clock.now() + deadline.total_seconds(), "default": answer}
 
 
 @overload
-def interrupt(
-    payload: Any,
-    *,
-    response_schema: type[T],
-    deadline: timedelta | None = None,
-    default: dict[str, Any] | None = None,
-) -> T: ...
+def interrupt(payload: Any, *, response_schema: type[T], **terms: Unpack[Terms]) -> T: ...
 @overload
 def interrupt(
-    payload: Any,
-    *,
-    response_schema: dict[str, Any] | None = None,
-    deadline: timedelta | None = None,
-    default: dict[str, Any] | None = None,
+    payload: Any, *, response_schema: dict[str, Any] | None = None, **terms: Unpack[Terms]
 ) -> dict[str, Any]: ...
-def interrupt(payload: Any, *, response_schema: Any = None, deadline: Any = None, default: Any = None) -> Any:
+def interrupt(payload: Any, *, response_schema: Any = None, **terms: Unpack[Terms]) -> Any:
     """Pause the run with `payload`, and return the answer once there is one.
 
     Call it in a node, an agent or a tool. That code then runs again from its start, so what it does
     before the call must be safe to repeat, or go through `ctx.once`. With `response_schema`, a pydantic
     model or a JSON Schema, an answer that doesn't fit is refused.
 
-    If nobody has answered within `deadline`, a Temporal worker answers with `default`. Without such
-    workers nothing keeps the time, and the question stays open.
+    If nobody has answered within `deadline`, the answer is `default`. With `approvers`, which are users' ids
+    and roles written as `"role:finance"`, only they may answer. The Runner's `on_interrupt` is called again
+    after each `remind`.
     """
     scope = current_scope.get()
     if scope is None:
@@ -79,10 +95,10 @@ def interrupt(payload: Any, *, response_schema: Any = None, deadline: Any = None
     # Tasks that a node starts may ask in another order next time, so their interrupts are known by their payload.
     series = "question" if scope.is_sequential() else f"question {digest(json.dumps(shown, sort_keys=True))}"
     schema = None if response_schema is None else Schema(response_schema).checked()
-    expiry = checked_expiry(deadline, default, schema)
+    fields = checked_terms(terms, schema)
     while True:
         key = f"{series} {scope.count(series)}"
-        answer = ask(scope, key, shown, schema.json if schema else None, expiry=expiry)
+        answer = ask(scope, key, shown, response_schema=schema.json if schema else None, **fields)
         try:
             return schema.validate(answer) if schema else answer
         except Mismatch as error:
@@ -90,46 +106,42 @@ def interrupt(payload: Any, *, response_schema: Any = None, deadline: Any = None
             shown = shown | {"error": str(error)}
 
 
-def ask(
-    scope: Scope,
-    key: str,
-    payload: dict[str, Any],
-    schema: dict[str, Any] | None,
-    tool: str | None = None,
-    expiry: Expiry | None = None,
-) -> dict[str, Any]:
-    """The answer to this scope's interrupt `key`. Raises `Paused` if there is none yet."""
-    run, attempt = scope.run, scope.attempt
-    interrupt_id = run.unique(f"{scope.path} {key}")
+def ask(scope: Scope, key: str, payload: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    """The answer to this scope's interrupt `key`, which has these fields. Raises `Paused` if there is none yet."""
+    interrupt_id = scope.run.unique(f"{scope.path} {key}")
     # The answer is to what the model has said, and must never be taken for one to another reply.
-    attempt.keep_steps()
+    scope.attempt.keep_steps()
     answer: dict[str, Any] | None = scope.load(answer_key(interrupt_id))
     if answer is not None:
         return answer
+    notify_at = clock.now() if scope.run.settings.on_interrupt else None
+    raise pause(scope, interrupt_id, payload, notify_at=notify_at, **fields)
+
+
+def pause(scope: Scope, interrupt_id: str, payload: dict[str, Any] | None = None, **fields: Any) -> Paused:
+    """Open an interrupt or a wait at this scope, and give the exception that unwinds its node."""
+    run, attempt = scope.run, scope.attempt
     if attempt.has_failed:
         # A thread that outlived its attempt. Nothing would read the answer.
-        raise Paused
+        return Paused()
     # A person may be looking at the interrupt, so it stays as it was first shown.
-    earlier, now = run.head.questions.get(interrupt_id), time.time()
+    earlier = run.head.questions.get(interrupt_id)
     run.open_interrupt(
         OpenInterrupt.load(earlier)
         if earlier
         else OpenInterrupt(
             id=interrupt_id,
-            payload=payload,
+            payload=payload or {},
             node_id=attempt.node_id,
-            response_schema=schema,
-            asked_at=now,
-            expires_at=now + expiry.seconds if expiry else None,
-            default=expiry.default if expiry else None,
+            asked_at=clock.now(),
             path=scope.path,
             node_type=attempt.node_type,
             author=scope.actor.author,
             branch=scope.actor.branch,
-            tool=tool,
+            **fields,
         )
     )
-    raise attempt.pause()
+    return attempt.pause()
 
 
 def was_asked(scope: Scope, key: str) -> bool:

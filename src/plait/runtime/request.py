@@ -1,13 +1,23 @@
 """What a run is asked to do, as data: take a message, take answers, or resume. And whether a session can."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
+from pydantic import PrivateAttr
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from plait.errors import Blocked, InvalidArgument, ResumeError, RunFailed, SessionNotFound, describe
-from plait.events import INTERRUPT_FUNCTION, USER
+from plait.errors import (
+    Blocked,
+    InvalidArgument,
+    NotAnApprover,
+    ResumeError,
+    RunFailed,
+    SessionNotFound,
+    describe,
+    suggest,
+)
+from plait.events import INTERRUPT_FUNCTION, USER, Interrupt
 from plait.limits import MAX_MESSAGE_PARTS
 from plait.runtime.deps import Deps, InputContext
 from plait.runtime.failures import contained
@@ -20,6 +30,9 @@ from plait.sessions.head import Head, OpenInterrupt, check_id
 from plait.storage.base import SessionKey, SessionRow
 from plait.types import Content, FunctionResponse, Part, as_content
 
+IfBusy = Literal["refuse", "queue", "replace", "steer"]
+
+ROLE = "role:"
 _FINISHED = {
     "new": "it has had no message",
     "completed": "its last run completed",
@@ -31,21 +44,59 @@ class NothingToResume(ResumeError, SessionNotFound):
     """Answers or a resume for a session that doesn't exist."""
 
 
-def answer(answers: Mapping[str, dict[str, Any]]) -> Content:
-    """The message that answers interrupts: a dict for each, by its id."""
+@dataclass(frozen=True, slots=True, init=False)
+class Caller:
+    """A person who answers interrupts, with the roles that they have."""
+
+    user_id: str
+    roles: frozenset[str]
+
+    def __init__(self, user_id: str, roles: Iterable[str] = ()) -> None:
+        check_id("A caller's user_id", user_id)
+        if isinstance(roles, str) or not isinstance(roles, Iterable):
+            raise InvalidArgument(f"roles is a set of names, such as {{'finance'}}, not {roles!r:.60}.")
+        object.__setattr__(self, "user_id", user_id)
+        object.__setattr__(self, "roles", frozenset(roles))
+        for role in self.roles:
+            check_id("A role", role)
+
+    def may_answer(self, interrupt: Interrupt, owner: str) -> bool:
+        """Whether the interrupt names this person. No role lets `owner`, the session's user, approve for themselves."""
+        return any(
+            approver.removeprefix(ROLE) in self.roles and self.user_id != owner
+            if approver.startswith(ROLE)
+            else approver == self.user_id
+            for approver in interrupt.approvers or ()
+        )
+
+
+class _Answers(Content):
+    """Who answers is no field, so that no JSON from a client can claim it."""
+
+    _by: Caller | None = PrivateAttr(default=None)
+
+
+def answer(answers: Mapping[str, dict[str, Any]], *, by: str | Caller | None = None) -> Content:
+    """The message that answers interrupts: a dict for each, by its id. `by` is who gives them."""
     if not answers or not all(isinstance(response, dict) for response in answers.values()):
         raise InvalidArgument("Give at least one answer, each a dict under the id of its interrupt.")
-    responses = [
-        FunctionResponse(id=id, name=INTERRUPT_FUNCTION, response=data) for id, data in answers.items()
+    parts = [
+        Part(function_response=FunctionResponse(id=id, name=INTERRUPT_FUNCTION, response=data))
+        for id, data in answers.items()
     ]
-    return Content(role="user", parts=[Part(function_response=response) for response in responses])
+    if by is None:
+        return Content(role="user", parts=parts)
+    message = _Answers(role="user", parts=parts)
+    message._by = by if isinstance(by, Caller) else Caller(by)
+    return message
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Submission:
     """A message, answers (as `answer` makes them) or, without a `message`, a resume.
 
-    With `queue`, a message waits for a busy or paused session. Submissions to one session with the same
+    `if_busy` is what a message does if a turn is under way, and `by` who gives answers.
+    Submissions to one session with the same
     `idempotency_key` run once. `invocation_id` names a new turn.
 
     A message is `screened` once the `on_input` hooks have seen it. If one of them blocked it, there is no
@@ -56,7 +107,8 @@ class Submission:
     session_id: str
     message: Content | None = None
     abandon: bool = False
-    queue: bool = False
+    if_busy: IfBusy = "refuse"
+    by: Caller | None = None
     idempotency_key: str | None = None
     invocation_id: str | None = None
     screened: bool = False
@@ -74,9 +126,21 @@ class Submission:
         ):
             if value is not None:
                 check_id(name, value)
+        if self.if_busy not in get_args(IfBusy):
+            raise InvalidArgument(
+                f"if_busy can't be {self.if_busy!r:.60}. {suggest(self.if_busy, get_args(IfBusy))}"
+            )
+        if self.if_busy != "refuse" and not self.is_new_turn:
+            raise InvalidArgument(
+                "Only a new message can be queued, steer or replace a turn: not answers or a resume."
+            )
+        if self.abandon and self.if_busy in ("queue", "steer"):
+            raise InvalidArgument("Only a new message can be queued or steer, and not one with abandon.")
         if self.message is None:
             return self
-        given = as_content(self.message)
+        given, by = as_content(self.message), self.by
+        if isinstance(given, _Answers):
+            by, given = given._by, Content(parts=given.parts)
         if len(given.parts) > MAX_MESSAGE_PARTS and not all(part.function_response for part in given.parts):
             raise InvalidArgument(
                 f"A message may have at most {MAX_MESSAGE_PARTS:,} parts, not {len(given.parts):,}."
@@ -90,7 +154,7 @@ class Submission:
                 "A message holds answers or new input, not both. Put a remark inside the answer."
             )
         message.role, message.author = "user", USER
-        return replace(self, message=message)
+        return replace(self, message=message, by=by)
 
     async def screen(self, settings: Settings, key: SessionKey, deps: Deps) -> Self:
         """This submission as the `on_input` hooks leave it. Raises `RunFailed` if one of them fails."""
@@ -119,18 +183,31 @@ class Submission:
                 raise ResumeError(f"Session {self.session_id!r} has nothing to resume: {why}.")
             return []
         if self.is_new_turn and head.questions and not self.abandon:
+            ids = ", ".join(head.interrupt_ids())
+            what = f"an answer to {ids}. Answer it" if ids else "a time or a signal. Wait"
             raise ResumeError(
-                f"Session {self.session_id!r} waits for an answer to {', '.join(head.questions)}. "
-                "Answer it, or send the message with abandon=True to drop the paused turn."
+                f"Session {self.session_id!r} waits for {what}, send the message with if_busy='queue', or send it "
+                "with abandon=True to drop the paused turn."
             )
-        unanswered, answers = dict(head.questions), []
+        unanswered, answers = {id: head.questions[id] for id in head.interrupt_ids()}, []
         for response in self.message.get_function_responses():
             if response.id not in unanswered:
                 raise ResumeError(
-                    f"Session {self.session_id!r} has no open interrupt {response.id!r}: the id is wrong, or it "
-                    f"was answered already. It waits for {', '.join(head.questions) or 'nothing'}."
+                    f"Session {self.session_id!r} has no open interrupt {response.id!r}: the id is wrong, or it was "
+                    f"answered already, by somebody or at its deadline. It waits for "
+                    f"{', '.join(head.interrupt_ids()) or 'nothing'}."
                 )
             interrupt = OpenInterrupt.load(unanswered.pop(response.id))
+            if interrupt.approvers and not (self.by and self.by.may_answer(interrupt, self.user_id)):
+                who = (
+                    f"{self.by.user_id!r} is not one of them"
+                    if self.by
+                    else "this answer doesn't say who gives it"
+                )
+                raise NotAnApprover(
+                    f"Only {', '.join(interrupt.approvers)} may answer {interrupt.id}, and {who}. A role doesn't "
+                    "count for the session's own user. The run keeps waiting."
+                )
             answers.append((interrupt, _checked_answer(interrupt, response.response)))
         return answers
 

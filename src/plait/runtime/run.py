@@ -9,6 +9,7 @@ from langgraph.runtime import RunControl
 
 from plait import telemetry
 from plait.errors import Blocked
+from plait.events import InterruptNotice
 from plait.runtime.budget import Budget, Limits
 from plait.sessions.blobs import digest
 from plait.sessions.head import OpenInterrupt
@@ -30,6 +31,7 @@ class Settings:
     middleware: tuple[Any, ...] = ()
     # All the middleware's `on_input` hooks as one, if there are any.
     on_input: Callable[[Any, Content], Awaitable[Content]] | None = None
+    on_interrupt: Callable[[InterruptNotice], object] | None = None
 
 
 class Run:
@@ -56,6 +58,7 @@ class Run:
         self._interrupts: dict[str, OpenInterrupt] = {}
         # Under each path, the interrupts from before this run that it brought no answer to.
         self._unanswered: defaultdict[str, list[OpenInterrupt]] | None = None
+        self._claimed: set[str] = set()
         self._halts: list[tuple[str, Exception]] = []
 
     @property
@@ -66,6 +69,12 @@ class Run:
     def unique(self, name: str) -> str:
         """An id for `name` that is the same whenever this turn is run, and in no other turn."""
         return digest(f"{self.head.nonce}{name}").replace("-", "A").replace("_", "B")
+
+    def claim(self, name: str) -> bool:
+        """True for the first caller in this run with `name`, of several that race for one signal or message."""
+        is_first = name not in self._claimed
+        self._claimed.add(name)
+        return is_first
 
     def note_progress(self) -> None:
         """Something has finished, so the crashes before it don't count against the run."""

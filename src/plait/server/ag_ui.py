@@ -13,6 +13,7 @@ from plait.errors import InvalidArgument, PlaitError, ResumeError
 from plait.events import USER
 from plait.limits import MAX_MESSAGE_PARTS
 from plait.runners import answer
+from plait.runtime.following import Follower
 from plait.runtime.request import Submission
 from plait.server.access import PathId
 from plait.server.ag_ui_events import Translator
@@ -23,7 +24,6 @@ from plait.server.streams import ALSO_STREAMS, EventStream, frame
 from plait.sessions import Session
 from plait.types import Content, Part, as_content
 from plait.workers.dispatch import Ticket
-from plait.workers.following import Follower
 
 router = APIRouter(tags=["ag-ui"])
 

@@ -12,6 +12,7 @@ from fastapi.security import HTTPBearer
 from plait.errors import InvalidArgument, StorageError, check_count
 from plait.limits import DEFAULT_MAX_BODY_BYTES
 from plait.runners import Runner
+from plait.runtime.scheduler import DEFAULT_MAX_RUNS
 from plait.server import ag_ui, memory, runs, sessions, shape
 from plait.server.access import everybody_is_an_operator, gate
 from plait.server.backend import Api, Backend
@@ -20,7 +21,7 @@ from plait.server.pages import add_inspector
 from plait.server.problems import Problem, handle_errors
 from plait.workers import Unavailable
 from plait.workers.dispatch import Dispatcher
-from plait.workers.local import DEFAULT_MAX_RUNS, LocalDispatcher
+from plait.workers.local import LocalDispatcher
 
 DEFAULT_DRAIN_SECONDS = 20.0
 

@@ -9,11 +9,11 @@ from fastapi import Depends, Request
 
 from plait.graph.root import RootGraph
 from plait.runners.runner import app_of
+from plait.runtime.following import Follower, check_has_event
 from plait.sessions import Session
 from plait.sessions.leases import not_found
 from plait.workers import Overloaded
 from plait.workers.dispatch import Dispatcher
-from plait.workers.following import Follower, check_has_event
 
 _FOLLOWERS_PER_RUN = 4
 

@@ -93,7 +93,7 @@ class Question(BaseModel):
 class RunReply(BaseModel):
     """`error` is there only if the run failed, and `truncated` if the token limit cut the text."""
 
-    status: Literal["completed", "paused", "failed", "cancelled", "blocked"]
+    status: Literal["completed", "paused", "failed", "cancelled", "blocked", "waiting"]
     text: str
     interrupts: list[Question]
     usage: UsageMetadata

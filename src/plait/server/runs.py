@@ -47,7 +47,7 @@ async def run(
         session_id=session,
         message=body.content(),
         abandon=body.abandon,
-        queue=body.queue,
+        if_busy="queue" if body.queue else "refuse",
         idempotency_key=idempotency_key,
     )
     return await _submit(submission, api, follow, request, last_event_id)

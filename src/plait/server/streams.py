@@ -12,10 +12,10 @@ from starlette.types import Receive, Scope, Send
 from plait.errors import PlaitError
 from plait.events import Event
 from plait.jsonable import jsonable
+from plait.runtime.following import Follower
 from plait.server.bodies import MAX_NUMBER, RunReply, event_json
 from plait.server.problems import classify
 from plait.workers.dispatch import Ticket
-from plait.workers.following import Follower
 
 T = TypeVar("T")
 

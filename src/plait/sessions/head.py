@@ -1,11 +1,12 @@
 """The small record that says where a session stands. Each commit of a step rewrites it."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from plait.errors import InvalidArgument, StorageError
-from plait.events import Interrupt, new_id
+from plait.events import Interrupt, Wait, new_id
 from plait.sessions.blobs import Tree, pack, unpack
 from plait.sessions.records import JOIN, TRIGGER
 from plait.storage.base import MAX_ID_LENGTH, SessionKey
@@ -14,6 +15,8 @@ from plait.types import UsageMetadata
 FORMAT = 2
 # The prefix of queued messages, which were accepted but have not begun to run.
 INBOX = "i/"
+# What the id of a sleep or a wait for a signal begins with, and that of an interrupt never does.
+WAIT = "~"
 
 _HIDDEN = ("__", TRIGGER, JOIN)
 
@@ -42,13 +45,27 @@ def check_id(name: str, value: object) -> None:
 
 
 class OpenInterrupt(Interrupt):
-    """An interrupt that waits for its answer, with the place in the graph that raised it."""
+    """An interrupt that waits for its answer, with the place in the graph that raised it.
+
+    A sleep or a wait for a `signal` is kept as one too, until `expires_at`, but users don't see it as one.
+    """
 
     path: str
     node_type: str
     author: str
     branch: str | None = None
     tool: str | None = None
+    signal: str | None = None
+    # The seconds between reminders, when `on_interrupt` is next due, how often it has been tried for that, and
+    # how often it has succeeded.
+    remind: float | None = None
+    notify_at: float | None = None
+    tries: int = 0
+    notices: int = 0
+
+    @property
+    def is_wait(self) -> bool:
+        return self.id.startswith(WAIT)
 
     @classmethod
     def load(cls, text: str) -> Self:
@@ -86,6 +103,13 @@ class Head:
     error: str | None = None
     # How often the run was taken over after a crash without finishing any step in between.
     takeovers: int = 0
+    # How often due work was refused, as after a deploy, and when it is tried next.
+    retries: int = 0
+    retry_at: float = 0.0
+    # Whether messages were queued behind the turn when their own marks were last removed.
+    has_queue: bool = False
+    # The names of the marks that are stored for this head.
+    marks: list[str] = field(default_factory=list)
 
     @classmethod
     def load(cls, data: bytes) -> Self:
@@ -116,4 +140,32 @@ class Head:
 
     def interrupts(self) -> list[Interrupt]:
         """The open interrupts as users see them."""
-        return [interrupt.public() for interrupt in self.open_interrupts()]
+        return [interrupt.public() for interrupt in self.open_interrupts() if not interrupt.is_wait]
+
+    def interrupt_ids(self) -> list[str]:
+        return [id for id in self.questions if not id.startswith(WAIT)]
+
+    def waits(self) -> list[Wait]:
+        stored = (OpenInterrupt.load(text) for id, text in self.questions.items() if id.startswith(WAIT))
+        return [
+            Wait(
+                node_id=each.node_id,
+                signal=each.signal,
+                data_schema=each.response_schema,
+                wake_at=each.expires_at,
+            )
+            for each in stored
+        ]
+
+    def wake_at(self) -> float | None:
+        """When the earliest sleep or timeout ends."""
+        return min((wait.wake_at for wait in self.waits() if wait.wake_at is not None), default=None)
+
+    def due_at(self, *, has_queue: bool) -> float | None:
+        """When the session next has work, unless a message or a signal brings some before."""
+        interrupts = self.open_interrupts()
+        times = [max(each.expires_at, self.retry_at) for each in interrupts if each.expires_at is not None]
+        times += [each.notify_at for each in interrupts if each.notify_at is not None]
+        if has_queue and not interrupts:
+            times.append(self.retry_at)
+        return min(filter(math.isfinite, times), default=None)

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from plait.errors import LeaseLost, SessionNotFound, StorageError
+from plait.errors import LeaseLost, SessionBusy, SessionNotFound, StorageError
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.cache import RecentSessions, SessionCache
 from plait.sessions.head import Head
@@ -16,6 +17,9 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_LEASE_SECONDS = 30.0
 _CANCEL_POLL_SECONDS = 0.2
+# A lease that is held for one commit stays taken this long if the process dies meanwhile.
+BRIEF_LEASE_SECONDS = 5.0
+_BRIEF_WAITS = (0.02, 0.05, 0.15)
 
 
 def not_found(key: SessionKey) -> SessionNotFound:
@@ -46,7 +50,7 @@ class Leases:
         create: bool = False,
     ) -> AsyncIterator[SessionWriter]:
         """Lease a session. Changes that the block neither commits nor releases with are dropped."""
-        lease, row = await self._acquire(key, seconds, create)
+        lease, row = await self._acquire_past_upkeep(key, seconds, create)
         try:
             head = Head.load(row.head)
         except StorageError:
@@ -66,6 +70,40 @@ class Leases:
             finally:
                 self._unwatch(writer)
                 writer.closed.set_result(None)
+
+    @asynccontextmanager
+    async def hold_briefly(
+        self, key: SessionKey, *, create: bool = False, patience: float = 0.0
+    ) -> AsyncIterator[SessionWriter]:
+        """Lease a session for one commit, waiting up to `patience` seconds if it is busy."""
+        deadline = time.monotonic() + patience
+        async with AsyncExitStack() as stack:
+            while True:
+                try:
+                    writer = await stack.enter_async_context(
+                        self.hold(key, None, BRIEF_LEASE_SECONDS, create=create)
+                    )
+                    break
+                except SessionBusy:
+                    if time.monotonic() >= deadline:
+                        raise
+                await asyncio.sleep(_BRIEF_WAITS[0])
+            writer.begin_closing()
+            yield writer
+
+    async def _acquire_past_upkeep(
+        self, key: SessionKey, seconds: float, create: bool
+    ) -> tuple[Lease, SessionRow]:
+        """Whoever has a paused session may only be updating its timers, which must not get an answer refused."""
+        for wait in _BRIEF_WAITS:
+            try:
+                return await self._acquire(key, seconds, create)
+            except SessionBusy:
+                row = await self.storage.read(key)
+                if row and row.status not in ("paused", "waiting"):
+                    raise
+            await asyncio.sleep(wait)
+        return await self._acquire(key, seconds, create)
 
     async def _acquire(self, key: SessionKey, seconds: float, create: bool) -> tuple[Lease, SessionRow]:
         if self.held(key):

@@ -15,6 +15,7 @@ from plait.sessions.blobs import Blobs, Tree, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import INBOX, Head, check_id, session_key
 from plait.sessions.leases import Leases, not_found
+from plait.sessions.schedule_records import SCHEDULES, schedules_key, session_prefix
 from plait.sessions.session import Session, SessionPage, SessionStatus, Step, summary
 from plait.sessions.writer import SessionWriter
 from plait.storage.base import Query, SessionKey, SessionRow, Storage
@@ -107,17 +108,27 @@ class SessionService:
         rows, cursor = await self._storage.find(
             replace(query, status=stored_status, waiting_only=waiting, limit=limit, cursor=cursor)
         )
-        sessions = [summary(row, Head.load(row.head)) for row in rows]
+        sessions = [summary(row, Head.load(row.head)) for row in rows if row.key.session_id != SCHEDULES]
         return SessionPage([session for session in sessions if status in (None, session.status)], cursor)
 
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> bool:
-        """Delete a session with its events and history. A run on it fails. False if there was none."""
-        return await self._delete(session_key(app_name, user_id, session_id))
+        """Delete a session with its history, timers and schedules. A run on it fails. False if there was none."""
+        key = session_key(app_name, user_id, session_id)
+        if await self._schedules_of(key):
+            async with self._leases.hold_briefly(schedules_key(app_name, user_id), patience=10) as writer:
+                writer.delete_prefix(session_prefix(session_id))
+                await writer.release()
+        return await self._delete(key)
 
     async def erase_user(self, user_id: str, *, app_name: str | None = None) -> int:
-        """Delete all of a user's sessions, in one app or all, and compact the database. Returns how many."""
+        """Delete a user's sessions and schedules, in one app or all, and compact. Returns how many sessions."""
         check_id("user_id", user_id)
-        count = sum([await self._delete(row.key) async for row in self._rows(_query(app_name, user_id))])
+        query = _query(app_name, user_id)
+        # Schedules first, since one that fires makes a session.
+        async for row in self._rows(query):
+            if row.key.session_id == SCHEDULES:
+                await self._delete(row.key)
+        count = sum([await self._delete(row.key) async for row in self._rows(query)])
         await self._storage.compact()
         return count
 
@@ -177,8 +188,8 @@ class SessionService:
     ) -> Pruned:
         """Cut each session's history to its last `keep_steps`, and delete those `idle_for` that long.
 
-        A session's state and events are never cut. One that waits for an answer or a worker, or whose
-        run has not ended, is never deleted.
+        A session's state and events are never cut. One that waits for an answer, a time, a signal or a
+        worker, that has a schedule, or whose run has not ended, is never deleted.
         """
         if keep_steps is None and idle_for is None:
             raise InvalidArgument("Say what to prune: keep_steps, idle_for, or both.")
@@ -188,7 +199,7 @@ class SessionService:
         query = replace(_query(app_name, user_id), updated_before=None if keep_steps else cutoff)
         pruned = Pruned()
         async for row in self._rows(query):
-            if session_id in (None, row.key.session_id):
+            if session_id in (None, row.key.session_id) and row.key.session_id != SCHEDULES:
                 try:
                     with suppress(SessionNotFound):
                         await self._prune(row.key, keep_steps, cutoff, pruned)
@@ -213,12 +224,21 @@ class SessionService:
         async with self._leases.hold(key) as writer:
             row = writer.row
             idle = cutoff is not None and row.updated_at < cutoff and row.status != "running"
-            if idle and not row.waiting and not await self._storage.names(key, INBOX):
+            if idle and not (
+                writer.head.questions
+                or await self._storage.names(key, INBOX)
+                or await self._schedules_of(key)
+            ):
                 pruned.sessions += await self._delete(key)
             elif keep:
                 steps = await history.prune(writer, keep)
                 await writer.release()
                 pruned.steps += steps
+
+    async def _schedules_of(self, key: SessionKey) -> list[str]:
+        return await self._storage.names(
+            schedules_key(key.app_name, key.user_id), session_prefix(key.session_id)
+        )
 
     async def _delete(self, key: SessionKey) -> bool:
         self._leases.recent.take(key)

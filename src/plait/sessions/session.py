@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
-from plait.events import Event, Interrupt
+from plait.events import Event, Interrupt, Wait
 from plait.sessions.head import Head
 from plait.storage.base import SessionRow
 from plait.types import UsageMetadata
 
 SessionStatus = Literal[
-    "new", "running", "paused", "completed", "failed", "cancelled", "stalled", "forked", "blocked"
+    "new", "running", "paused", "completed", "failed", "cancelled", "stalled", "forked", "blocked", "waiting"
 ]
 
 
@@ -19,7 +19,8 @@ class Session:
     """One conversation of one user with one app.
 
     `status`, `invocation_id`, `usage` and `error` are those of the latest turn. A `stalled` run has lost
-    its worker, to a crash or a shutdown, and waits for `Runner.resume_async`.
+    its worker, to a crash or a shutdown, and waits to be resumed. A `waiting` one has `waits`, the
+    earliest of which ends at `wake_at`; with `interrupts` too, it is `paused`.
     """
 
     id: str
@@ -35,6 +36,8 @@ class Session:
     updated_at: float
     state: dict[str, Any] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    wake_at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,4 +87,6 @@ def summary(row: SessionRow, head: Head) -> Session:
         event_count=row.event_count,
         created_at=row.created_at,
         updated_at=row.updated_at,
+        waits=head.waits(),
+        wake_at=head.wake_at(),
     )

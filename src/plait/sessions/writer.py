@@ -18,6 +18,7 @@ from plait.sessions.blobs import Tree, pack, unpack
 from plait.sessions.cache import SessionCache
 from plait.sessions.codec import Codec
 from plait.sessions.head import Head
+from plait.sessions.marks import DUE, marks_for
 from plait.storage.base import Batch, Lease, SessionRow, Storage
 
 Durability = Literal["sync", "async", "exit"]
@@ -48,7 +49,7 @@ class SessionWriter:
         self.event_count = row.event_count
         self.loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self.loop.create_future()
-        self._batch = Batch()
+        self._batch, self._status = Batch(), row.status
         self._durability: Durability = "sync"
         self._deliver: Callable[[Item], None] = lambda item: None
         self._on_stop: Callable[[], None] = lambda: None
@@ -111,7 +112,7 @@ class SessionWriter:
     def clear_journal(self) -> None:
         self.journal.clear()
         if self.head.journaled:
-            self._batch.delete_prefixes.append(journal.PREFIX)
+            self.delete_prefix(journal.PREFIX)
             self.head.journaled = False
 
     async def load_events(self) -> None:
@@ -141,12 +142,34 @@ class SessionWriter:
         """Delete records with the next commit."""
         self._batch.deletes += names
 
+    def delete_prefix(self, prefix: str) -> None:
+        self._batch.delete_prefixes.append(prefix)
+
     def copy_events(self, events: list[bytes]) -> None:
         """Store another session's events as they are, with the next commit."""
         self._batch.events += events
 
     def set_status(self, status: str) -> None:
-        self._batch.status, self._batch.waiting = status, bool(self.head.questions)
+        self._status = self._batch.status = status
+        self._batch.waiting = bool(self.head.interrupt_ids())
+        self.update_marks()
+
+    def update_marks(self) -> None:
+        """Bring the session's place in the indexes in line with its head."""
+        head = self.head
+        if head.questions or head.marks or head.has_queue:
+            wanted, known = marks_for(head, self._status), set(head.marks)
+            self.unmark(known - wanted.keys())
+            self._batch.marks |= {
+                name: mark for name, mark in wanted.items() if name == DUE or name not in known
+            }
+            head.marks = list(wanted)
+
+    def mark(self, name: str, index: str, at: float) -> None:
+        self._batch.marks[name] = (index, at)
+
+    def unmark(self, names: Iterable[str]) -> None:
+        self._batch.marks |= dict.fromkeys(names)
 
     def record(self, event: Event, *, deliver: bool = True, bounded: bool = False) -> None:
         """Store an event with the next commit, and deliver it after that."""

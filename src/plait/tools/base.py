@@ -1,27 +1,39 @@
 """What a model can call: one tool, or a set of them that is listed at run time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 from plait.coercion import coerce
 from plait.context import InvocationContext
+from plait.context.callables import resolve
 from plait.errors import ToolError
+from plait.runtime.interrupts import Terms, checked_terms
 from plait.schemas import Mismatch, Schema
+from plait.sessions.snapshot import detached
+
+Approval = bool | Callable[[dict[str, Any]], bool | Awaitable[bool]]
 
 
 class BaseTool(ABC):
     """A tool. `parameters` is the JSON Schema of its arguments.
 
     With `require_approval`, the run pauses before each call for a person to approve, reject or edit it.
+    It may be a function from a call's arguments, as a dict, to whether that call needs approval. `approvers`,
+    `remind`, `deadline` and `default` are those of `interrupt`; naming approvers asks for approval too.
     The calls and results of a `private` tool are seen only by the model that made them, in that turn.
     """
 
     name: str
     description: str
     parameters: dict[str, Any]
-    require_approval: bool = False
+    require_approval: Approval = False
+    approvers: Sequence[str] | None = None
+    remind: timedelta | None = None
+    deadline: timedelta | None = None
+    default: dict[str, Any] | None = None
     private: bool = False
     # False for a tool that never reads `ctx.session`, which saves loading the session's events.
     reads_session: bool = True
@@ -54,6 +66,22 @@ def checked_arguments(tool: BaseTool, args: dict[str, Any]) -> dict[str, Any]:
     coerced = tool._coerce_arguments(args)
     tool.check(coerced)
     return coerced
+
+
+async def needs_approval(tool: BaseTool, args: dict[str, Any]) -> bool:
+    if callable(tool.require_approval):
+        return bool(await resolve(tool.require_approval(detached(args))))
+    return bool(tool.require_approval or tool.approvers)
+
+
+def approval_terms(tool: BaseTool) -> Terms:
+    return Terms(approvers=tool.approvers, remind=tool.remind, deadline=tool.deadline, default=tool.default)
+
+
+def set_approval_terms(tool: BaseTool, terms: Terms) -> None:
+    """Raises `InvalidArgument` for terms that no call could be asked with."""
+    checked_terms(terms)
+    vars(tool).update(terms)
 
 
 class BaseToolset(ABC):

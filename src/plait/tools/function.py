@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 
@@ -12,8 +12,9 @@ from plait.context import InvocationContext
 from plait.context.callables import annotations_of, is_async, names_class, resolve, underlying
 from plait.context.invocation import scope_of
 from plait.errors import InvalidArgument
+from plait.runtime.interrupts import Terms
 from plait.schemas import Mismatch, Schema, support_typed_dicts
-from plait.tools.base import BaseTool
+from plait.tools.base import Approval, BaseTool, set_approval_terms
 from plait.tools.descriptions import annotation_texts, read_docstring
 from plait.tools.threads import in_thread
 
@@ -25,7 +26,7 @@ class FunctionTool(BaseTool):
 
     The model is told of its parameters from their annotations and the docstring, and its arguments are
     validated and converted. A parameter named `ctx` or `tool_context`, or annotated `InvocationContext`,
-    gets the run's context instead.
+    gets the run's context instead. `require_approval` and the options after it are those of `BaseTool`.
     """
 
     def __init__(
@@ -34,7 +35,8 @@ class FunctionTool(BaseTool):
         *,
         name: str | None = None,
         description: str | None = None,
-        require_approval: bool = False,
+        require_approval: Approval = False,
+        **terms: Unpack[Terms],
     ) -> None:
         if not callable(func):
             raise InvalidArgument(
@@ -51,6 +53,7 @@ class FunctionTool(BaseTool):
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise InvalidArgument(f"Tool {self.name!r} is a generator. Make it return its result.")
         self.require_approval = require_approval
+        set_approval_terms(self, terms)
         self._context_names: list[str] = []
         self._names: dict[str, str] = {}
         self._positional: list[str] = []

@@ -10,38 +10,42 @@ import logging
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from plait.errors import SessionBusy, StorageError, describe
-from plait.runtime.app import App, Registry
-from plait.runtime.driver import MAX_TAKEOVERS
-from plait.runtime.inbox import Inbox, due_in, next_work
+from plait import clock
+from plait.errors import SessionBusy, StorageError, Unavailable, describe
+from plait.runtime.app import App
+from plait.runtime.inbox import Inbox
+from plait.runtime.opening import MAX_TAKEOVERS
+from plait.runtime.scheduler import Scheduler
+from plait.sessions.marks import DUE
+from plait.sessions.schedule_records import SCHEDULES
 from plait.storage.base import SessionKey
-from plait.workers.following import Feed
-from plait.workers.job import Job
+from plait.workers.temporal import TemporalClient
 from plait.workers.workflow import ACTIVITY, UNKNOWN_APP, NextWake, SessionRef
 
 logger = logging.getLogger(__name__)
 
 _BUSY_SECONDS = 1.0
-_REFUSED_DEFAULT_SECONDS = 60.0
+_SWEEP_SECONDS = 1.0
 
 
 class SessionActivity:
-    def __init__(self, app: App) -> None:
-        self._app, self._storage, self._feed = app, app.storage, Feed(app)
-        self._jobs = Registry()
-        self._draining = False
+    def __init__(self, app: App, temporal: TemporalClient) -> None:
+        self._app, self._storage, self._temporal = app, app.storage, temporal
+        self.scheduler = Scheduler(app)
 
-    def accept_work(self) -> None:
-        self._draining = False
-
-    def drain(self) -> None:
-        """Begin no more runs, and stall those under way at the end of their step."""
-        self._draining = True
-        self._jobs.request_drain()
-
-    async def stall(self) -> None:
-        """Stop every run where it is."""
-        await self._jobs.stop("stalled")
+    async def wake_overdue(self) -> None:
+        """Tell Temporal of work that was stored without it, as by a `Runner` or while it was away, until cancelled."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            try:
+                marks, _ = await self._storage.marked(
+                    self._app.name, DUE, until=clock.now() - _SWEEP_SECONDS, limit=1000
+                )
+                for key in {mark.key for mark in marks}:
+                    if (row := await self._storage.read(key)) and not row.lease_left:
+                        await self._temporal.wake_if_idle(key)
+            except (StorageError, Unavailable) as error:
+                logger.debug("Could not look for overdue work: %s", error)
 
     @activity.defn(name=ACTIVITY)
     async def run(self, session: SessionRef) -> NextWake:
@@ -71,9 +75,8 @@ class SessionActivity:
         raise _failure("The turn was cut off. The worker's log has the cause.", kind)
 
     async def _do_next(self, key: SessionKey, attempt: int) -> float | None:
-        inbox = Inbox(self._storage, key)
-        row = await self._storage.read(key)
-        if row is None:
+        """Do one piece of the session's work, and give the seconds until the next."""
+        if await self._storage.read(key) is None:
             logger.warning(
                 "Session %r of user %r is not in this worker's database. Unless it was deleted, the worker "
                 "and its clients have different databases.",
@@ -81,40 +84,17 @@ class SessionActivity:
                 key.user_id,
             )
             return None
-        queue = await inbox.queue()
-        work = next_work(row, queue)
-        submission = work and await inbox.submission_for(work, row)
-        if not (work and submission) or self._draining:
-            return due_in(row, queue)
-        job = Job(self._feed, submission, work, stall_on_outage=attempt <= MAX_TAKEOVERS)
         try:
-            await self._finish_despite_cancel(job)
+            _, following = await self.scheduler.do_next(key, stall_on_outage=attempt <= MAX_TAKEOVERS)
         except SessionBusy:
             return _BUSY_SECONDS
-        except Exception as error:
-            if isinstance(error, StorageError) or not work.expired:
-                raise
-            # Not a failure of the activity, whose growing delay would hold up a person's answer.
-            logger.error(
-                "Session %r of user %r refused its default answer: %s",
-                key.session_id,
-                key.user_id,
-                describe(error),
-            )
-            return _REFUSED_DEFAULT_SECONDS
-        row = await self._storage.read(key)
-        return due_in(row, await inbox.queue()) if row else None
-
-    async def _finish_despite_cancel(self, job: Job) -> None:
-        """Temporal cancels an activity that it has given to another worker. That stalls the run, and is no cancel."""
-        running = asyncio.create_task(job.run_due())
-        self._jobs.add(job.driver, running)
-        while not running.done():
-            try:
-                await asyncio.wait([running])
-            except asyncio.CancelledError:
-                job.driver.stop("stalled")
-        running.result()
+        if key.session_id != SCHEDULES:
+            pending = await Inbox(self._storage, key).look()
+            return pending.due_in() if pending else None
+        for target in following:
+            await self._temporal.wake(target)
+        due = (await self._storage.marks(key)).get(DUE)
+        return max(due[1] - clock.now(), 0.0) if due else None
 
 
 async def _heartbeat(seconds: float) -> None:

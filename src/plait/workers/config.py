@@ -4,9 +4,13 @@ import re
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
-from plait.errors import InvalidArgument
+from plait.errors import InvalidArgument, Unavailable
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:]+\]|[A-Za-z0-9._-]+):([0-9]{1,5})")
+
+
+class NoWorker(Unavailable):
+    """Workers are up, and none of them can run the session."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from plait.runners import Runner
+from plait.runtime.following import Feed
 from plait.runtime.request import Submission
-from plait.workers.following import Feed
+from plait.storage.base import SessionKey
 
 
 class Ticket(Protocol):
@@ -54,6 +55,9 @@ class Dispatcher(Protocol):
         Raises what `Runner.run_async` raises before its first event (`SessionBusy`, `ResumeError`,
         `InvalidArgument`, `StorageError`), `Overloaded` or `Unavailable`.
         """
+
+    async def wake(self, key: SessionKey) -> None:
+        """Have a session looked at soon, since a signal or a schedule was stored for it."""
 
     async def cancel(self, user_id: str, session_id: str) -> bool:
         """As `Runner.cancel_run_async`."""

@@ -3,23 +3,23 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from plait.errors import InvalidArgument, SessionBusy, StorageError, needs_extra
+from plait.errors import InvalidArgument, SessionBusy, StorageError, Unavailable, needs_extra
 from plait.events import new_id
 from plait.runners import Runner
 from plait.runners.runner import app_of
 from plait.runtime.cancel import cancel
-from plait.runtime.deps import Deps
-from plait.runtime.inbox import Inbox, Work, due_message
-from plait.runtime.request import Submission
-from plait.storage.base import SessionRow
+from plait.runtime.following import Feed
+from plait.runtime.inbox import Inbox, Work
+from plait.runtime.job import Job
+from plait.runtime.request import IfBusy, Submission
+from plait.storage.base import SessionKey
 from plait.types import Content, as_content
-from plait.workers.admission import Admission, Backlogged
+from plait.workers.admission import Backlogged, admit
 from plait.workers.config import TemporalConfig, as_config
-from plait.workers.errors import Unavailable
 from plait.workers.fleet_run import FleetRun
-from plait.workers.following import Feed
-from plait.workers.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -48,19 +48,22 @@ class Fleet:
         abandon: bool = False,
         queue: bool = False,
         idempotency_key: str | None = None,
+        if_busy: IfBusy = "refuse",
     ) -> FleetRun:
         """Submit a message, or answers made by `plait.runners.answer`. Once this returns, it will be run.
 
-        Raises as `Runner.run_async` does, or `Unavailable`. With `queue`, a message waits its turn on a
-        busy or paused session. Those to one session with the same `idempotency_key` run once.
+        Raises as `Runner.run_async` does, or `Unavailable`. `queue=True` means `if_busy="queue"`.
+        Submissions to one session with the same `idempotency_key` run once.
         """
+        if queue and if_busy not in ("refuse", "queue"):
+            raise InvalidArgument(f"queue=True contradicts if_busy={if_busy!r}.")
         return await self.submit(
             Submission(
                 user_id=user_id,
                 session_id=session_id,
                 message=as_content(new_message),
                 abandon=abandon,
-                queue=queue,
+                if_busy="queue" if queue else if_busy,
                 idempotency_key=idempotency_key,
             )
         )
@@ -69,16 +72,33 @@ class Fleet:
         """Go on after a failure, a cancel or a fork. A run that lost its worker goes on by itself."""
         return await self.submit(Submission(user_id=user_id, session_id=session_id))
 
+    async def signal(
+        self,
+        name: str,
+        data: Any = None,
+        *,
+        user_id: str,
+        session_id: str,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """As `Runner.signal`, and tell Temporal at once. Workers find a runner's signals too, a little later."""
+        await self.runner.signal(
+            name, data, user_id=user_id, session_id=session_id, idempotency_key=idempotency_key
+        )
+        await self.wake(self._app.key(user_id, session_id))
+
+    async def wake(self, key: SessionKey) -> None:
+        """Have a worker look at a session. If Temporal is away, the workers find what was stored by themselves."""
+        with suppress(Unavailable):
+            await self._temporal.wake(key)
+
     async def cancel(self, user_id: str, session_id: str) -> bool:
         """Stop a session's run, even one that no worker has begun. Messages in its queue go on.
 
         Returns false if there was nothing to stop.
         """
         inbox = self._app.inbox(user_id, session_id)
-        row = await inbox.storage.read(inbox.key)
-        if row is None:
-            return False
-        stopped = await self._cancel_queued(inbox, row) or await cancel(self._app, inbox.key)
+        stopped = await self._cancel_queued(inbox) or await cancel(self._app, inbox.key)
         await self._wake_for_queue(inbox)
         return stopped
 
@@ -94,21 +114,11 @@ class Fleet:
         """What `send` and `resume` do, as a server asks for it."""
         inbox = self._app.inbox(submission.user_id, submission.session_id)
         key = new_id() if submission.idempotency_key is None else submission.idempotency_key
-        submission = submission.checked()
-        deps = Deps(self._app.settings.deps, inbox.key)
-        try:
-            submission = await submission.screen(self._app.settings, inbox.key, deps)
-        finally:
-            await deps.close()
-        admission = Admission(self._app, inbox, submission, key)
-        if submission.queue and (submission.abandon or not submission.is_new_turn):
-            raise InvalidArgument(
-                "Only a new message can be queued: not answers, a resume, or one with abandon."
-            )
+        submission = await self._app.screen(submission.checked())
         if self.feed.closed:
             raise Unavailable("This server is stopping, and takes no new runs. Try again shortly.")
         # A caller who leaves must not leave a queued message of which Temporal was never told.
-        accepting = asyncio.create_task(self._accept(admission, inbox, submission))
+        accepting = asyncio.create_task(self._accept(inbox, submission, key))
         self._accepting.add(accepting)
         accepting.add_done_callback(self._accepting.discard)
         await asyncio.shield(accepting)
@@ -120,11 +130,15 @@ class Fleet:
         if self._accepting:
             await asyncio.wait(self._accepting, timeout=timeout)
 
-    async def _accept(self, admission: Admission, inbox: Inbox, submission: Submission) -> None:
+    async def _accept(self, inbox: Inbox, submission: Submission, key: str) -> None:
         # Asked first, so that nothing is written while Temporal is away.
         await self._temporal.connect()
+        if submission.if_busy == "replace" and submission.blocked is None:
+            if not await inbox.is_repeat(await inbox.queue(), key):
+                _ = await self._cancel_queued(inbox) or await cancel(self._app, inbox.key)
+            submission = replace(submission, abandon=True)
         try:
-            queued = await admission.post()
+            queued = await admit(self._app, inbox, submission, key)
         except Backlogged:
             # Whoever posted that work may have died before telling Temporal.
             await self._temporal.wake_if_idle(inbox.key)
@@ -143,15 +157,16 @@ class Fleet:
 
     async def _wake_for_queue(self, inbox: Inbox) -> None:
         """Make sure that the queued messages get run, even if nobody follows them."""
-        if (queue := await inbox.queue()) and (row := await inbox.storage.read(inbox.key)):
+        if (pending := await inbox.look()) and pending.queue:
             # An activity that is under way may have read the queue for the last time already.
-            tell = self._temporal.wake if due_message(row, queue) else self._temporal.wake_if_idle
+            tell = self._temporal.wake if pending.due_message() else self._temporal.wake_if_idle
             await tell(inbox.key)
 
-    async def _cancel_queued(self, inbox: Inbox, row: SessionRow) -> bool:
+    async def _cancel_queued(self, inbox: Inbox) -> bool:
         """Begin the run that waits for a worker, and end it before its first node."""
-        work = Work(due_message(row, await inbox.queue()))
-        if not (work.queued and (submission := await inbox.submission_for(work, row))):
+        pending = await inbox.look()
+        work = Work("message", pending.due_message() if pending else None)
+        if not (work.queued and (submission := await inbox.submission_for(work))):
             return False
         job = Job(self.feed, submission, work)
         job.driver.stop()

@@ -1,19 +1,19 @@
 """Following a submission from its session's queue to its result."""
 
-import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING
 
-from plait.errors import SessionNotFound
-from plait.events import Event, Interrupt, Outcome
-from plait.runtime.inbox import Inbox, due_message, is_queued
+from plait.errors import Unavailable
+from plait.events import Event, Interrupt, Outcome, Wait
+from plait.runtime.following import Feed
+from plait.runtime.inbox import Inbox
+from plait.runtime.queueing import QueuedMessage
 from plait.types import UsageMetadata
-from plait.workers.errors import NoWorker, Unavailable
-from plait.workers.following import Feed
+from plait.workers.config import NoWorker
 
 if TYPE_CHECKING:
     from plait.workers.temporal import TemporalClient
@@ -35,6 +35,8 @@ class Reply:
     error: str | None
     truncated: bool
     invocation_id: str
+    waits: list[Wait] = field(default_factory=list)
+    wake_at: float | None = None
 
 
 class FleetRun:
@@ -59,43 +61,33 @@ class FleetRun:
         """Wait until it ends or pauses. A failed run is a reply with the status `failed`."""
         async with self._feed.follow(*self._inbox.key[1:]) as follower:
             result = await follower.wait(await self.began())
-        return Reply(**{field.name: getattr(result, field.name) for field in fields(Reply)})
+        return Reply(**{each.name: getattr(result, each.name) for each in fields(Reply)})
 
     async def began(self) -> int:
         """Wait until a worker has taken it, and give the `seq` of the last event before its own."""
-        inbox, start = self._inbox, time.monotonic()
-        next_look, idle_wakes = 1.0, 0
-        while is_queued(queue := await inbox.queue(), self._key):
-            if self._feed.closed:
-                raise Unavailable(
-                    f"This server is stopping. The run was accepted: follow session {inbox.key.session_id!r}."
-                )
-            waited = time.monotonic() - start
-            if waited > next_look:
-                # A duplicate of a submission that has begun may lie in the queue, behind that run's own pause.
-                if await inbox.receipt(self._key) is not None:
-                    break
+        start, next_look, idle_wakes = time.monotonic(), 1.0, 0
+
+        async def nudge() -> None:
+            nonlocal next_look, idle_wakes
+            if (waited := time.monotonic() - start) > next_look:
                 next_look = waited + min(waited, 30)
-                idle_wakes = idle_wakes + 1 if await self._wake_if_missed(queue) else 0
+                idle_wakes = idle_wakes + 1 if await self._wake_if_missed() else 0
             if idle_wakes == _MAX_IDLE_WAKES:
                 raise NoWorker(
-                    f"The workers don't find session {inbox.key.session_id!r}. Give them this client's database."
+                    f"The workers don't find session {self._inbox.key.session_id!r}. Give them this client's database."
                 )
-            await asyncio.sleep(min(max(waited / 5, 0.02), 1.0))
-        if (after := await inbox.receipt(self._key)) is not None:
-            return after
-        raise await inbox.refusal(self._key) or SessionNotFound(
-            f"Session {inbox.key.session_id!r} was deleted before this run began."
-        )
 
-    async def _wake_if_missed(self, queue: list[str]) -> bool:
+        return await QueuedMessage(self._feed, self._inbox, self._key, nudge).began()
+
+    async def _wake_if_missed(self) -> bool:
         """Wake the session's workflow if it has a due message that Temporal doesn't know of, and say if so."""
-        row = await self._inbox.storage.read(self._inbox.key)
+        pending = await self._inbox.look()
+        work = pending and pending.next_work()
         try:
             return bool(
-                row
-                and due_message(row, queue)
-                and await self._temporal.wake_if_idle(row.key, check_workers=True)
+                work
+                and work.queued
+                and await self._temporal.wake_if_idle(self._inbox.key, check_workers=True)
             )
         except NoWorker:
             raise

@@ -14,11 +14,10 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode, TLSConfig
 
 from plait.decoding import decode
-from plait.errors import InvalidArgument
+from plait.errors import InvalidArgument, Unavailable
 from plait.sessions.blobs import digest
 from plait.storage.base import SessionKey
-from plait.workers.config import TemporalConfig
-from plait.workers.errors import NoWorker, Unavailable
+from plait.workers.config import NoWorker, TemporalConfig
 from plait.workers.workflow import UNKNOWN_APP, WAKE, WORKFLOW, SessionRef
 
 _CALL_SECONDS = 10

@@ -4,11 +4,10 @@ import asyncio
 from datetime import timedelta
 from typing import Self
 
-from plait.errors import InvalidArgument, check_count, needs_extra
+from plait.errors import InvalidArgument, Unavailable, check_count, needs_extra
 from plait.runners import Runner
 from plait.runners.runner import app_of
 from plait.workers.config import TemporalConfig, as_config
-from plait.workers.errors import Unavailable
 
 DEFAULT_CONCURRENCY = 50
 DEFAULT_DRAIN_SECONDS = 20.0
@@ -40,7 +39,7 @@ class Worker:
 
         self._runner, self._concurrency, self._drain_seconds = runner, concurrency, drain_seconds
         self._temporal = TemporalClient(as_config(temporal), runner.lease_seconds)
-        self._activity = SessionActivity(app_of(runner))
+        self._activity = SessionActivity(app_of(runner), self._temporal)
 
     async def __aenter__(self) -> Self:
         import temporalio.worker
@@ -50,7 +49,7 @@ class Worker:
         runner = self._runner
         client = await self._temporal.connect()
         await runner.session_service.list_sessions(app_name=runner.app_name, limit=1)
-        self._activity.accept_work()
+        self._activity.scheduler.reopen()
         self._worker = temporalio.worker.Worker(
             client,
             task_queue=self._temporal.config.task_queue,
@@ -63,6 +62,7 @@ class Worker:
             graceful_shutdown_timeout=timedelta(seconds=self._drain_seconds),
         )
         self._polling = asyncio.create_task(self._worker.run())
+        self._sweeping = asyncio.create_task(self._activity.wake_overdue())
         return self
 
     async def wait(self) -> None:
@@ -77,10 +77,11 @@ class Worker:
             ) from error
 
     async def __aexit__(self, *_: object) -> None:
-        self._activity.drain()
+        self._sweeping.cancel()
+        self._activity.scheduler.request_drain()
         stopping = asyncio.ensure_future(self._worker.shutdown())
         # The SDK would wait for ever to report to a server that is away, which will time the tasks out.
         await asyncio.wait([stopping], timeout=self._drain_seconds)
-        await self._activity.stall()
+        await self._activity.scheduler.jobs.stop("stalled")
         await asyncio.wait([stopping], timeout=_REPORT_SECONDS)
         stopping.cancel()

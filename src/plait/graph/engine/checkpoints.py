@@ -112,9 +112,12 @@ class Checkpoints:
         }
         self._store(record, replace=False)
 
-    def show(self, changes: dict[str, Any]) -> None:
-        """Show as the session's state the latest checkpoint with `changes`, from a step that is half done."""
-        trees = self.record["values"] if self.record else {}
+    def show(self, changes: dict[str, Any], *, on_top: bool = False) -> None:
+        """Show as the session's state the latest checkpoint with `changes`, from a step that is half done.
+
+        With `on_top`, the changes that were shown before stay.
+        """
+        trees = self.writer.head.state if on_top else self.record["values"] if self.record else {}
         for key, value in changes.items():
             # A value that can't be stored is why the run failed, which has been reported.
             with suppress(StateError):
@@ -123,6 +126,13 @@ class Checkpoints:
                 self.channels = self.channels | {key: value}
         if not self.path:
             self.writer.head.state = state_only(trees)
+
+    def rewrite(self, changes: dict[str, Any]) -> None:
+        """Change state keys in the root graph's last checkpoint of a turn."""
+        assert self.record is not None
+        self.show(changes)
+        self.record["values"] = self.record["values"] | self.writer.head.state
+        self.writer.put(record_name(self.record["number"]), pack(self.record))
 
     def amend(self, channels: dict[str, Any], removed: Collection[str]) -> None:
         """Change the root graph's latest checkpoint, that of a fork."""

@@ -16,9 +16,10 @@ from plait.errors import (
     describe,
 )
 from plait.runtime.driver import Driver
+from plait.runtime.following import Broadcast, Feed
 from plait.runtime.inbox import Work
+from plait.runtime.opening import MustQueue, Postponed
 from plait.runtime.request import Submission
-from plait.workers.following import Broadcast, Feed
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,8 @@ class Job:
                         await asyncio.sleep(0)
             if broadcast is None and driver.after is not None:
                 on_begin(driver.after)
+        except MustQueue:
+            raise
         except SessionBusy:
             if (after := await self._wait_for_duplicate()) is None:
                 raise
@@ -77,13 +80,13 @@ class Job:
             raise driver.outage
 
     async def run_due(self) -> None:
-        """Do the inbox's work. Raises `SessionBusy` or `StorageError` if it should be tried again."""
+        """Do the inbox's work. What this raises leaves that work in the inbox."""
         inbox, queued = self.driver.inbox, self._work and self._work.queued
         try:
             await self.run()
         except SessionNotFound:
             return
-        except (SessionBusy, StorageError):
+        except (SessionBusy, StorageError, Postponed):
             raise
         except Exception as error:
             if not queued:

@@ -11,18 +11,19 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from plait.errors import InvalidArgument, StorageError
+from plait.errors import InvalidArgument, StorageError, Unavailable
 from plait.events import USER, Event, LongRunningEvent, ModelExecutionMetadata, new_id
 from plait.jsonable import jsonable
 from plait.runtime.app import App
 from plait.runtime.result import RunResult, result_of
 from plait.sessions import Session
+from plait.sessions.head import Head
 from plait.sessions.leases import not_found
 from plait.storage.base import Channel, SessionKey
 from plait.types import UsageMetadata
-from plait.workers.errors import Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -177,6 +178,9 @@ class Follower:
                     if last and event.author == USER and event.invocation_id != last.invocation_id:
                         self._result = _superseded(last, self._key, spent)
                         return
+                    if last and event.outcome == "blocked" and event.invocation_id != last.invocation_id:
+                        # The reply to another message, which left this turn as it was.
+                        continue
                     last = event
                     yield last
                     if (call := ModelExecutionMetadata.from_event(last)) and call.usage:
@@ -329,16 +333,14 @@ def _goes_on(key: SessionKey, reason: str) -> Unavailable:
 def _superseded(last: Event, key: SessionKey, spent: UsageMetadata) -> RunResult:
     error = "The run was cut off, and a new message took its place before it was resumed."
     end = Event(invocation_id=last.invocation_id, outcome="failed", error_message=error)
-    return result_of(end, key.session_id, [], spent, {})
+    return replace(result_of(end, key.session_id, Head(), {}), usage=spent)
 
 
 def _result(ending: list[Event], session: Session, spent: UsageMetadata) -> RunResult:
     end = ending[-1]
     # Interrupts that were open before are not stored again, so only the session has them all.
-    interrupts = (
-        session.interrupts
-        if end.outcome == "paused" and session.event_count == end.seq
-        else [event.interrupt for event in ending if isinstance(event, LongRunningEvent)]
-    )
+    if end.outcome in ("paused", "waiting") and session.event_count == end.seq:
+        return result_of(end, session.id, session, {})
+    interrupts = [event.interrupt for event in ending if isinstance(event, LongRunningEvent)]
     usage = end.usage_metadata or (session.usage if session.invocation_id == end.invocation_id else spent)
-    return result_of(end, session.id, interrupts, usage, {})
+    return replace(result_of(end, session.id, Head(), {}), interrupts=interrupts, usage=usage)

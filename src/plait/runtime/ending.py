@@ -1,0 +1,127 @@
+"""Putting a run's outcome in its last commit."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from plait.errors import Blocked, RunFailed, StorageError, describe
+from plait.events import Event, LongRunningEvent, Outcome, new_id
+from plait.runtime import signals
+from plait.runtime.app import Execution
+from plait.runtime.failures import NodeFailed, cause_of, private_to
+from plait.runtime.request import Submission
+from plait.runtime.result import RunResult, result_of
+from plait.runtime.run import Run
+from plait.sessions.head import Head
+from plait.sessions.writer import SessionWriter
+from plait.types import as_content
+
+
+class Ending(NamedTuple):
+    """The events that end a run, its result if that was stored, and what to raise after the events."""
+
+    events: list[Event]
+    result: RunResult | None
+    failure: RunFailed | None = None
+
+
+def conclude(
+    run: Run, execution: Execution, outcome: Outcome, error: Exception | None, output: Callable[[Event], Any]
+) -> Ending:
+    writer, head, reply = run.writer, run.head, None
+    if outcome == "failed" and isinstance(block := run.halted_within(), Blocked):
+        outcome, error, reply = "blocked", None, as_content(block.reply, "model")
+    end = (
+        _error_event(head, execution.name, error) if error else _event(head, execution.name, outcome=outcome)
+    )
+    events = stored = [end]
+    if outcome == "completed":
+        execution.complete(end)
+    else:
+        end.content = reply
+        execution.apply_unfinished_step(with_messages=outcome not in ("paused", "stalled"), reply=reply)
+    if outcome == "paused":
+        events, stored = _pause(run, end)
+    elif outcome in ("completed", "blocked"):
+        end.usage_metadata, head.answered = head.usage, []
+        writer.clear_journal()
+    if outcome in ("completed", "blocked", "cancelled"):
+        end_turn(writer)
+    head.error = end.error_message
+    for event in stored:
+        writer.record(event, deliver=False)
+    writer.set_status("running" if outcome == "stalled" else end.outcome or outcome)
+    result = result_of(end, run.key.session_id, head, execution.state(), output(end))
+    node = error.nodes[0] if isinstance(error, NodeFailed) else None
+    return Ending(events, result, RunFailed(describe(error), node, cause_of(error)) if error else None)
+
+
+def end_turn(writer: SessionWriter) -> None:
+    """Withdraw the turn's interrupts and waits, and let its unread signals lapse."""
+    writer.head.questions = {}
+    writer.delete_prefix(signals.PREFIX)
+
+
+async def block_input(writer: SessionWriter, execution: Execution, submission: Submission) -> Ending:
+    """Store only the reply to a blocked message. A turn that is paused or stalled stays as it is."""
+    head, turn = writer.head, submission.invocation_id or new_id()
+    await execution.load_state()
+    if not (head.questions or writer.row.status == "running"):
+        head.begin_turn(turn)
+        writer.clear_journal()
+        writer.set_status("blocked")
+    end = Event(invocation_id=turn, author=execution.name, outcome="blocked")
+    end.content = as_content(submission.blocked, "model")
+    writer.record(end, deliver=False)
+    return Ending([end], result_of(end, writer.key.session_id, Head(), execution.state()))
+
+
+def give_up(writer: SessionWriter, execution: Execution, error: Exception) -> Ending:
+    """Fail a stalled run that can't be taken over. It can still be resumed by hand."""
+    head = writer.head
+    end = _error_event(head, execution.name, error)
+    head.error, head.takeovers = end.error_message, 0
+    writer.record(end, deliver=False)
+    writer.set_status("failed")
+    return Ending([end], result_of(end, writer.key.session_id, head, {}), RunFailed(str(error), None, error))
+
+
+def unstored(head: Head, author: str, failure: StorageError) -> Ending:
+    """The outcome was not stored, so the run is not over: whoever resumes it or has taken it over goes on."""
+    text = (
+        f"{failure} The run has not ended: if the session still exists, it goes on from its last stored step."
+    )
+    end = _event(head, author, outcome="stalled", error_code=type(failure).__name__, error_message=text)
+    return Ending([end], None, RunFailed(text, None, failure))
+
+
+def _error_event(head: Head, author: str, error: Exception) -> Event:
+    event = _event(head, error.nodes[0] if isinstance(error, NodeFailed) else author, outcome="failed")
+    event.error_code, event.error_message = type(cause_of(error)).__name__, describe(error)
+    event.private_to = private_to(error)
+    return event
+
+
+def _pause(run: Run, end: Event) -> tuple[list[Event], list[Event]]:
+    """The events to yield, and those to store: an interrupt is stored once, however long it stays open."""
+    head, known = run.head, run.head.questions
+    waiting = sorted(run.interrupts_within(), key=lambda interrupt: interrupt.asked_at)
+    head.questions, head.answered = {interrupt.id: interrupt.dump() for interrupt in waiting}, []
+    events = [
+        LongRunningEvent(
+            invocation_id=head.invocation_id,
+            author=interrupt.author,
+            branch=interrupt.branch,
+            outcome="paused",
+            interrupt=interrupt.public(),
+        )
+        for interrupt in waiting
+        if not interrupt.is_wait
+    ]
+    if not events:
+        end.outcome, end.wake_at = "waiting", head.wake_at()
+    new: list[Event] = [event for event in events if event.interrupt.id not in known]
+    return [*events] or [end], new or [end]
+
+
+def _event(head: Head, author: str, **fields: Any) -> Event:
+    return Event(invocation_id=head.invocation_id, author=author, **fields)

@@ -1,0 +1,100 @@
+"""Putting a submission on a leased session. Each way checks all that it can before it changes anything."""
+
+from plait.errors import InvalidArgument, ResumeError, SessionBusy
+from plait.events import USER, Event
+from plait.runtime import signals
+from plait.runtime.app import Execution
+from plait.runtime.inbox import Inbox, Work
+from plait.runtime.interrupts import answer_key
+from plait.runtime.request import Submission, answer
+from plait.sessions.head import OpenInterrupt
+from plait.sessions.snapshot import detached
+from plait.sessions.writer import SessionWriter
+from plait.types import Content
+
+MAX_TAKEOVERS = 3
+
+
+class MustQueue(SessionBusy):
+    """The session is not free for a message that asked to wait in that case."""
+
+
+class Expired(ResumeError):
+    """An interrupt's deadline has passed, and its default must be applied before the submission is."""
+
+
+class Postponed(ResumeError):
+    """This code can't run the session, though other code may. What waits for the session is kept."""
+
+
+class NewerVersion(Postponed):
+    """A newer version of the graph has run the session."""
+
+
+async def open_turn(
+    writer: SessionWriter, execution: Execution, inbox: Inbox, submission: Submission, work: Work | None
+) -> None:
+    """Begin a turn, or reopen the unfinished one with its answers and with what has come due."""
+    head, message = writer.head, submission.message
+    waits_its_turn = work is None and submission.if_busy in ("queue", "steer")
+    pending = await inbox.pending(writer.row, head, with_queue=waits_its_turn)
+    if waits_its_turn and (pending.is_busy or pending.queue):
+        raise MustQueue(f"Session {submission.session_id!r} is busy.")
+    due = pending.due_interrupts()
+    # An answer that a fleet accepted while no worker was up still counts.
+    if message and work is None and any(not each.is_wait for each in due):
+        raise Expired
+    answers = submission.check_fits(writer.row, head)
+    if submission.is_new_turn:
+        assert message is not None
+        await execution.load_state()
+        if writer.row.status not in ("new", "completed", "blocked", "cancelled", "forked"):
+            writer.delete_prefix(signals.PREFIX)
+        head.begin_turn(submission.invocation_id)
+        writer.clear_journal()
+        _record(writer, message)
+        execution.begin_turn(message)
+    else:
+        await execution.reopen_turn()
+        for interrupt, data in answers:
+            _settle(writer, interrupt, data)
+        if message:
+            _record(writer, message, submission.by.user_id if submission.by else None)
+        _settle_due(writer, [each for each in due if each.id in head.questions], execution.name)
+    head.error, head.retries, head.retry_at = None, 0, 0.0
+
+
+def check_takeover(writer: SessionWriter) -> None:
+    """Refuse to take over a run that has crashed each process that it was in."""
+    if writer.head.takeovers >= MAX_TAKEOVERS:
+        raise InvalidArgument(
+            f"It was taken up {writer.head.takeovers} times, and each time its process stopped again."
+        )
+
+
+def _settle_due(writer: SessionWriter, due: list[OpenInterrupt], author: str) -> None:
+    for each in due:
+        _settle(writer, each, None if each.is_wait else each.default or {})
+    if defaults := {each.id: each.default or {} for each in due if not each.is_wait}:
+        _record(writer, Content(role="user", parts=answer(defaults).parts, author=USER))
+        about = {"answered_by_default": list(defaults)}
+        writer.record(Event(invocation_id=writer.head.invocation_id, author=author, custom_metadata=about))
+
+
+def _settle(writer: SessionWriter, interrupt: OpenInterrupt, data: dict[str, object] | None) -> None:
+    """Have the code that waits run again. A wait has no answer: it finds out for itself how it has ended."""
+    if data is not None:
+        writer.journal.put(interrupt.path, answer_key(interrupt.id), writer.codec.encode(data, "The answer"))
+    writer.head.answered.append(interrupt.path)
+    del writer.head.questions[interrupt.id]
+
+
+def _record(writer: SessionWriter, message: Content, answered_by: str | None = None) -> None:
+    # A copy, since nodes are handed the event, and the state holds the message.
+    event = Event(
+        invocation_id=writer.head.invocation_id,
+        author=USER,
+        content=detached(message),
+        answered_by=answered_by,
+    )
+    writer.record(event, deliver=False)
