@@ -173,7 +173,10 @@ class GenerateContentConfig(Data):
 
 
 class UsageMetadata(Data):
-    """Token counts. Cache reads and writes are part of the prompt's, and thoughts part of the candidates'."""
+    """Token counts. Cache reads and writes are part of the prompt's, and thoughts part of the candidates'.
+
+    `cost` is in dollars, or `None` if that of any of the calls is unknown.
+    """
 
     prompt_token_count: int = 0
     candidates_token_count: int = 0
@@ -181,9 +184,12 @@ class UsageMetadata(Data):
     cached_content_token_count: int = 0
     thoughts_token_count: int = 0
     cache_write_token_count: int = 0
+    cost: float | None = Field(default_factory=lambda counts: None if any(counts.values()) else 0.0)
 
     def __add__(self, other: "UsageMetadata") -> "UsageMetadata":
-        return UsageMetadata(**{name: count + getattr(other, name) for name, count in self})
+        counts = {name: count + getattr(other, name) for name, count in self if name != "cost"}
+        cost = None if self.cost is None or other.cost is None else round(self.cost + other.cost, 12)
+        return UsageMetadata(**counts, cost=cost)
 
 
 def as_content(value: object, role: str = "user") -> Content:

@@ -133,7 +133,7 @@ async def test_cached_tokens_count_as_part_of_the_prompt(server, model):
     server.add(message(HI, usage=usage, reason="model_context_window_exceeded"))
     whole = (await ask(model)).whole
     assert (list(dict(whole.usage).values()), whole.finish_reason) == (
-        [321, 9, 330, 300, 0, 20],
+        [321, 9, 330, 300, 0, 20, None],
         "max_tokens",
     )
 

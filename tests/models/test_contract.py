@@ -54,7 +54,7 @@ async def test_text_streams_then_comes_whole_with_its_usage(server, make):
     assert (answer.pieces, answer.text) == (["Grüß ", "dich, ", "世界"], "Grüß dich, 世界")
     assert (model.model_name, answer.whole.finish_reason) == ("test", "stop")
     assert answer.whole.id
-    assert list(dict(answer.whole.usage).values()) == [PROMPT_TOKENS, REPLY_TOKENS, 18, 0, 0, 0]
+    assert list(dict(answer.whole.usage).values()) == [PROMPT_TOKENS, REPLY_TOKENS, 18, 0, 0, 0, None]
     assert all(text in json.dumps(server.requests[0]) for text in ("Hi there", "Be brief"))
 
 

@@ -193,7 +193,7 @@ async def test_usage_counts_cached_tokens_and_thoughts(server, model):
         "completion_tokens_details": {"reasoning_tokens": 5},
     }
     server.add(Chunks([chunk("stop", content="Hi"), {"choices": None, "usage": usage}]))
-    assert [count for _, count in (await ask(model)).whole.usage] == [10, 7, 17, 4, 5, 0]
+    assert [count for _, count in (await ask(model)).whole.usage] == [10, 7, 17, 4, 5, 0, None]
 
 
 async def test_settings_reach_the_server(server):

@@ -4,12 +4,13 @@ import logging
 import time
 from contextlib import AbstractContextManager, aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 from plait import telemetry
 from plait.agents.hooks import Hooks
-from plait.errors import LimitExceeded, ModelError, describe
+from plait.errors import ModelError, describe
 from plait.events import Event, ExecutionPhase, ModelExecutionMetadata, new_id
 from plait.limits import MAX_VALUE_BYTES
 from plait.models import LlmRequest, LlmResponse, Model
@@ -77,22 +78,15 @@ class _ModelCall(Step[dict[str, Any]]):
     async def _send(self, request: LlmRequest) -> LlmResponse:
         """One request to the model. A middleware may send none, or several."""
         run = self.scope.run
-        try:
-            reservation = await run.budget.reserve(
-                lambda: _rough_size(request), request.config.max_output_tokens
-            )
-        except LimitExceeded as error:
-            raise run.halt(self.path, error) from None
-        usage = None
-        try:
-            self._report_start(request)
-            response: LlmResponse = await self.call(request)
-            self._response, usage = response, response.usage
-        except Exception as error:
-            self._report(ExecutionPhase.ERROR, error=describe(error))
-            raise
-        finally:
-            run.budget.settle(reservation, usage)
+        async with run.budget.spend(self._model, request, partial(run.halt, self.path)) as spent:
+            try:
+                self._report_start(request)
+                spent.response = await self.call(request)
+            except Exception as error:
+                self._report(ExecutionPhase.ERROR, error=describe(error))
+                raise
+        assert spent.response is not None
+        response = self._response = replace(spent.response, usage=spent.usage)
         _describe(self._traced, self._model, response)
         return response
 
@@ -218,16 +212,6 @@ def _server(address: str | None) -> dict[str, Any]:
         return {}
     url = urlsplit(address)
     return {"server.address": url.hostname, "server.port": url.port or (443 if url.scheme == "https" else 80)}
-
-
-def _rough_size(request: LlmRequest) -> int:
-    """A request's tokens, for a reservation. Three bytes to a token is about right for any script."""
-    parts = (part for message in request.contents for part in message.parts)
-    texts = (part.text or str(part.function_call or part.function_response or "") for part in parts)
-    return (
-        sum(len(text.encode(errors="replace")) for text in (request.instruction, str(request.tools), *texts))
-        // 3
-    )
 
 
 def _checked(model: Model, response: LlmResponse, request: LlmRequest) -> dict[str, Any]:

@@ -61,6 +61,9 @@ class NodeExecution:
                 f"The run reached max_steps={graph.run.settings.limits.max_steps} before node "
                 f"{self.spec.name!r}. End the loop, or raise the Runner's limit."
             )
+        if graph.slots:
+            await graph.slots.acquire()
+            self.started = time.perf_counter()
         graph.running.add(task := asyncio.current_task())
         try:
             with contained:
@@ -83,6 +86,9 @@ class NodeExecution:
             raise NodeFailed([*inner, self.spec.name], cause_of(error)) from None
         finally:
             graph.running.discard(task)
+            # After a failure, the nodes that wait are about to be cancelled, and must not begin.
+            if graph.slots and not graph.is_failing():
+                graph.slots.release()
         if graph.running:
             # The step's checkpoint waits for the parallel nodes, and this one's record must not.
             graph.run.writer.commit_in_background()

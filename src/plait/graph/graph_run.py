@@ -47,6 +47,8 @@ class GraphRun:
         self.last_step = 0
         # The tasks of the nodes that are at work.
         self.running: set[asyncio.Task[Any] | None] = set()
+        # Each graph has its own, so that a node never waits for the nodes that it is nested in.
+        self.slots = asyncio.Semaphore(most) if (most := run.settings.limits.max_parallel) else None
         # Keys that the schema doesn't declare. Nodes may read them.
         self.extras: dict[str, Any] = {}
         self._paused = self._failed = False

@@ -1,7 +1,7 @@
 """The public face of running."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from contextvars import Context
 from functools import partial
@@ -20,6 +20,7 @@ from plait.runtime.budget import Limits
 from plait.runtime.cancel import cancel
 from plait.runtime.deps import DepsFactory
 from plait.runtime.driver import Driver
+from plait.runtime.prices import Prices
 from plait.runtime.queueing import WaitingDriver
 from plait.runtime.request import IfBusy, Submission
 from plait.runtime.result import RunResult
@@ -42,8 +43,9 @@ class Runner:
     """Runs one agent on the sessions of one app. One run at a time holds a session, across processes.
 
     If a process dies, its sessions are free `lease_seconds` later. A graph stops with an error after
-    `max_steps` steps in one run, and a turn before the model call that follows `max_model_calls` calls
-    or `max_tokens` tokens.
+    `max_steps` steps in one run, and a turn before the model call that follows `max_model_calls` calls,
+    `max_tokens` tokens or `max_cost` dollars. `prices` has models' prices, over the built-in ones. Each graph
+    runs at most `max_parallel` nodes at once, and all runs together `max_parallel_model_calls` model calls.
 
     `middleware` covers every agent at any depth, the first outermost. `deps` is called with the `RunIds` of
     each run, and gives `ctx.deps`: a value, an awaitable, or an async context manager that lasts for the run.
@@ -61,6 +63,10 @@ class Runner:
         max_steps: int = 200,
         max_model_calls: int | None = None,
         max_tokens: int | None = None,
+        max_cost: float | None = None,
+        prices: Mapping[str, Mapping[str, float]] | None = None,
+        max_parallel: int | None = None,
+        max_parallel_model_calls: int | None = None,
         middleware: Sequence[Middleware] | None = None,
         deps: DepsFactory | None = None,
         on_interrupt: Callable[[InterruptNotice], object] | None = None,
@@ -84,12 +90,19 @@ class Runner:
                 f"deps must be a function that makes a run's dependencies, not {type(deps).__name__}. "
                 "For one shared value, pass lambda ids: value."
             )
-        limits, middleware = (
-            Limits(max_steps, max_model_calls, max_tokens),
-            checked_middleware(middleware, of_runner=True),
+        limits = Limits(
+            max_steps,
+            max_model_calls,
+            max_tokens,
+            max_cost,
+            max_parallel,
+            max_parallel_model_calls,
+            Prices(prices),
+            [loop.model for _, loop in agent._loops()],
         )
         if not (on_interrupt is None or callable(on_interrupt)):
             raise InvalidArgument("on_interrupt must be a function, which is given an InterruptNotice.")
+        middleware = checked_middleware(middleware, of_runner=True)
         on_input = partial(screen_input, found) if (found := hooks(middleware, "on_input")) else None
         settings = Settings(limits, lease_seconds, memory, deps, middleware, on_input, on_interrupt)
         self._app = App(app_name, RootGraph(agent), session_service, settings)

@@ -94,7 +94,9 @@ class Head:
     invocation_id: str = ""
     # Makes the turn's interrupt ids and idempotency keys unique, even if a caller reuses an invocation id.
     nonce: str = ""
-    tokens: dict[str, int] = field(default_factory=dict)
+    tokens: dict[str, Any] = field(default_factory=dict)
+    # What counts against `max_cost`: the costs that are known, and an estimate for each reply without usage.
+    dollars: float = 0.0
     model_calls: int = 0
     # Each `OpenInterrupt` as JSON, by its id.
     questions: dict[str, str] = field(default_factory=dict)
@@ -126,7 +128,7 @@ class Head:
     def begin_turn(self, invocation_id: str | None = None) -> None:
         self.invocation_id, self.nonce = invocation_id or new_id(), new_id()
         self.tokens, self.model_calls, self.questions, self.answered, self.error = {}, 0, {}, [], None
-        self.turn_format, self.takeovers = FORMAT, 0
+        self.turn_format, self.takeovers, self.dollars = FORMAT, 0, 0.0
 
     def dump(self) -> bytes:
         return pack(self)
