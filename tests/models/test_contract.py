@@ -289,14 +289,16 @@ async def test_tool_choice_is_sent_in_the_providers_terms(server, make, choice, 
     assert any(text in json.dumps(server.requests[0].get("tool_choice")) for text in sent)
 
 
-async def test_no_call_gets_through_when_tool_choice_is_none(server, make):
+async def test_no_call_gets_through_when_tool_choice_is_none(server, make, kind):
     server.add(call("get_weather", city="Oslo"))
     model = make(max_retries=1)
     made = (await ask(model, tools=[WEATHER])).whole.content
     server.default = call("get_weather", city="Rome")
     with pytest.raises(ModelError, match="although tool_choice is 'none'"):
         await ask(model, "Hello", made, results(made), tools=[WEATHER], tool_choice="none")
-    assert ['"none"' in json.dumps(it["tool_choice"]) for it in server.requests[1:]] == [True, True]
+    assert len(server.requests) == 3
+    sent = server.requests[-1]
+    assert "tools" not in sent if kind == "langchain" else '"none"' in json.dumps(sent["tool_choice"])
 
 
 async def test_choice_of_a_tool_that_is_not_on_offer_is_an_error(server, make):
@@ -364,7 +366,6 @@ async def test_line_or_body_that_does_not_end_is_not_waited_for(server, make, fo
     assert (caught.value.retryable, len(server.requests)) == (False, 1)
 
 
-@pytest.mark.parametrize("kind", ["openai", "responses", "anthropic", "fallback"])
 async def test_reply_says_where_it_came_from(server, make, kind):
     server.add("Hi")
     whole = (await ask(make(server.origin.replace("//", f"//me:{KEY}@") + "/v1"))).whole

@@ -14,6 +14,12 @@ from plait.models.redaction import Secrets
 from plait.models.streaming import StreamingModel
 
 
+def origin_of(address: str) -> str:
+    """The scheme, host and port of a URL, without its credentials."""
+    url = urlsplit(address)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+
+
 class Endpoint:
     """An SDK client's arguments. An empty key or URL is taken from `{prefix}_API_KEY` or `_BASE_URL`."""
 
@@ -43,7 +49,7 @@ class Endpoint:
             valid = False
         if not valid:
             raise InvalidArgument("The base URL is not valid. It looks like 'http://localhost:8000/v1'.")
-        self.origin = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+        self.origin = origin_of(address)
         # The SDKs would append their path to the query.
         self.args["base_url"] = url._replace(query="", fragment="").geturl()
         if url.query:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait.errors import InvalidArgument
 from plait.models.base import LlmResponse
+from plait.models.connection import origin_of
 from plait.models.failures import ENDED_EARLY, Unusable
 from plait.models.fitting.request import FittedRequest
 from plait.models.messages import as_base64, encodable, is_url, joined_text, sealed, unsealed, without_none
@@ -27,6 +28,14 @@ if TYPE_CHECKING:
 
 _SAME_NAMES = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
 _LIMIT_NAMES = ("max_tokens", "max_output_tokens", "max_new_tokens", "num_predict")
+_ADDRESS_NAMES = (
+    "azure_endpoint",
+    "openai_api_base",
+    "anthropic_api_url",
+    "base_url",
+    "endpoint_url",
+    "api_base",
+)
 # Integrations that don't normalise the reason for a stop give the provider's, under a name of their own.
 _REASON_NAMES = ("normalized_finish_reason", "finish_reason", "stop_reason", "stopReason", "done_reason")
 _CUT_OFF = {"length", "max_tokens", "context_exceeded", "model_context_window_exceeded"}
@@ -62,13 +71,15 @@ class LangChainModel(StreamingModel):
 
         if not isinstance(chat_model, BaseChatModel):
             raise InvalidArgument(f"LangChainModel wraps a BaseChatModel, not {type(chat_model).__name__}.")
-        fields, self._provider = vars(chat_model), type(chat_model).__name__
+        fields, self._class_name = vars(chat_model), type(chat_model).__name__
         names = (fields.get(field) for field in ("model_name", "model", "model_id"))
-        own_name = next((name for name in names if name and isinstance(name, str)), self._provider)
+        own_name = next((name for name in names if name and isinstance(name, str)), self._class_name)
         retries = fields.get("max_retries")
-        super().__init__(
-            model_name or own_name, Secrets(fields), min(retries, 2) if retries is not None else 2
-        )
+        addresses = (str(fields.get(name) or "") for name in _ADDRESS_NAMES)
+        server_url = next((origin_of(it) for it in addresses if it.startswith(("http://", "https://"))), None)
+        retries = min(retries, 2) if retries is not None else 2
+        super().__init__(model_name or own_name, Secrets(fields), retries, server_url)
+        self.provider = chat_model._get_ls_params().get("ls_provider") or self.provider
         self._chat_model = chat_model
         known = known_profile("langchain", own_name)
         if effort := fields.get("reasoning_effort"):
@@ -83,8 +94,7 @@ class LangChainModel(StreamingModel):
             if message["role"] == "tool":
                 message["name"] = names.get(message["tool_call_id"])
         choice = {"auto": None, "required": "any"}.get(request.tool_choice, request.tool_choice)
-        # Not every integration has a word for "none".
-        tools = [] if choice == "none" and not names else [tool_definition(tool) for tool in request.tools]
+        tools = [tool_definition(tool) for tool in request.tools]
         settings = {name: getattr(request.config, name) for name in _SAME_NAMES}
         settings |= dict.fromkeys(_LIMIT_NAMES, request.config.max_output_tokens)
         stop = request.config.stop_sequences or None
@@ -93,7 +103,7 @@ class LangChainModel(StreamingModel):
         )
 
     def _new_reply(self, request: FittedRequest) -> ReplyBuilder:
-        return _LangChainReplyBuilder(self._provider)
+        return _LangChainReplyBuilder(self._class_name)
 
     async def _chunks(self, request: FittedRequest, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         model: Any = self._configured(body["settings"])
@@ -101,7 +111,7 @@ class LangChainModel(StreamingModel):
             try:
                 model = model.bind_tools(body["tools"], **without_none(tool_choice=body["choice"]))
             except NotImplementedError:
-                raise Unusable(f"{self._provider} can't call tools") from None
+                raise Unusable(f"{self._class_name} can't call tools") from None
         has_async = _has_async_methods(self._chat_model)
         if not (has_async and _is_first_loop(self._chat_model)):
             try:
@@ -130,7 +140,7 @@ class LangChainModel(StreamingModel):
         return self._chat_model.model_copy(update=update)
 
     def _assistant(self, turn: Content) -> dict[str, Any]:
-        originals = (unsealed(self._provider, part) for part in turn.parts)
+        originals = (unsealed(self._class_name, part) for part in turn.parts)
         original = next(filter(None, originals), {"content": joined_text(turn.parts)})
         calls = [{"id": it.id, "name": it.name, "args": it.args} for it in turn.get_function_calls()]
         return {**original, "role": "assistant", "tool_calls": calls}
@@ -203,9 +213,9 @@ def _block(part: Part) -> dict[str, Any]:
 
 
 class _LangChainReplyBuilder(ReplyBuilder):
-    def __init__(self, provider: str) -> None:
+    def __init__(self, class_name: str) -> None:
         super().__init__()
-        self._provider = provider
+        self._class_name = class_name
         self._chunks: list[Any] = []
         self._thoughts: list[str] = []
 
@@ -255,7 +265,7 @@ class _LangChainReplyBuilder(ReplyBuilder):
             }
             original = {"content": message.content, "additional_kwargs": extras, "response_metadata": origin}
             with suppress(TypeError):
-                return sealed(self._provider, original, text)
+                return sealed(self._class_name, original, text)
         return Part(text=text, thought=True)
 
 

@@ -118,7 +118,7 @@ _TABLE = (
     _Row({"schema_with_tools": True}, "claude-", "anthropic"),
     _Row({"thinking_levels": ("none",)}, r"claude-(3|\w+-4(-[015]\b|-\d{8}|$))", "anthropic"),
     _Row({"thinking_levels": ("none", "low", "medium", "high", "max")}, r"claude-\w+-4[-.]6"),
-    _Row({"unsupported_settings": _SAMPLING, "thinking_budget": False}, r"claude-\w+-(4[-.][78]|[5-9])\b"),
+    _Row({"unsupported_settings": _SAMPLING, "thinking_budget": False}, r"claude-[a-z]+-(4[-.][78]|[5-9])\b"),
     _Row({"thinks_by_default": True}, r"claude-[a-z]+-[5-9]\b"),
     _Row({"thinking_levels": _levels("low", "max")}, "claude-(fable|mythos|opus-5[-.]5)"),
     _Row({"thinking_off": "between_tools"}, "claude-sonnet-5[-.]5"),
@@ -148,6 +148,8 @@ _TABLE = (
     # LangChain has no common way to ask for thinking or for a strict schema.
     _Row({"thinking_levels": (), "thinking_budget": False, "strict_schemas": "off"}, adapter="langchain"),
     _Row({"url_types": ("",), "calls_without_tools": False}, adapter="langchain"),
+    # Some of its integrations take the choice "none" for a tool's name.
+    _Row({"tool_choices": {"required", "name"}}, adapter="langchain"),
 )
 
 

@@ -70,6 +70,11 @@ def function_call(call_id: str | None, name: str, arguments: str, *, cut_off: bo
     return FunctionCall(id=call_id or None, name=name, unparsed_args=arguments)
 
 
+def with_fragments(fields: dict[str, Any], fragments: dict[str, list[str]]) -> dict[str, Any]:
+    """`fields` with those that were streamed. Joining them only at the end keeps a long reply cheap."""
+    return fields | {name: "".join(texts) for name, texts in fragments.items()}
+
+
 class StreamedText:
     """What a call has streamed so far, so that a further attempt repeats none of it.
 

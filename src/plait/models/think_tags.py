@@ -13,6 +13,8 @@ TAGGED = "tags"
 # Where a chat template opens the tag itself, the reply has only its end. After a space or a quote, though,
 # the reply is speaking of the tag.
 _LONE_END = re.compile(r"(?<![ `'\"])</think>")
+# A model that repeats blank lines must not make each chunk cost more than the last.
+_MAX_HELD = 1000
 
 
 class ThinkTags:
@@ -53,7 +55,7 @@ class ThinkTags:
                 self.tag = opener[1:-1]
                 text, self._end = start_of_text.removeprefix(opener), f"</{self.tag}>"
             elif any(it.startswith(start_of_text) for it in self._openers):
-                self._held = text
+                self._held = text[-_MAX_HELD:]
                 return pieces
             else:
                 self._answering = True

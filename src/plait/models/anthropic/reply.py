@@ -1,12 +1,13 @@
 """A reply from the events of a streamed message."""
 
+from collections import defaultdict
 from typing import Any
 
 from plait.models.anthropic.request import THINKING_BLOCK
 from plait.models.base import LlmResponse
 from plait.models.failures import ENDED_EARLY, Unusable
 from plait.models.messages import as_json, sealed
-from plait.models.replies import ReplyBuilder, function_call
+from plait.models.replies import ReplyBuilder, function_call, with_fragments
 from plait.models.think_tags import Piece
 from plait.types import Part, UsageMetadata
 
@@ -22,6 +23,7 @@ class MessagesReplyBuilder(ReplyBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[int, dict[str, Any]] = {}
+        self._fragments: defaultdict[int, dict[str, list[str]]] = defaultdict(dict)
         self._counts: dict[str, Any] = {}
         self._ending: dict[str, Any] = {}
 
@@ -31,7 +33,8 @@ class MessagesReplyBuilder(ReplyBuilder):
             case "content_block_delta":
                 added, block = chunk["delta"], self._blocks[chunk["index"]]
                 for field in added.keys() & {"text", "thinking", "signature", "partial_json"}:
-                    block[field] = (block.get(field) or "") + self._counted(added[field])
+                    texts = self._fragments[chunk["index"]].setdefault(field, [block.get(field) or ""])
+                    texts.append(self._counted(added[field]))
             case "content_block_start":
                 added = self._blocks[chunk["index"]] = chunk["content_block"]
                 self._counted(as_json(added))
@@ -69,7 +72,10 @@ class MessagesReplyBuilder(ReplyBuilder):
                 f"{_FAILURES[reason]}: {(self._ending.get('stop_details') or {}).get('explanation') or ''}"
             )
         cut_off, last = reason in _CUT_OFF, max(self._blocks, default=None)
-        parts = [_part(block, cut_off=cut_off and index == last) for index, block in self._blocks.items()]
+        parts = [
+            _part(with_fragments(block, self._fragments[index]), cut_off=cut_off and index == last)
+            for index, block in self._blocks.items()
+        ]
         return self._whole([part for part in parts if part], cut_off=cut_off)
 
 

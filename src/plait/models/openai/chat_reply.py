@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from plait.models.base import LlmResponse
 from plait.models.failures import ENDED_EARLY, FILTERED, ServerError, Unusable
 from plait.models.messages import as_json, sealed
 from plait.models.openai.chat_request import DETAILS, REASONING
-from plait.models.replies import ReplyBuilder, function_call
+from plait.models.replies import ReplyBuilder, function_call, with_fragments
 from plait.models.sse import DONE
 from plait.models.think_tags import Piece
 from plait.types import Part, UsageMetadata
@@ -24,12 +24,14 @@ class _Call:
     index: int | None
     id: str | None
     name: str = ""
-    arguments: str = ""
+    arguments: list[str] = field(default_factory=list)
     signature: bytes | None = None
 
     def is_complete(self) -> bool:
-        return self.arguments.rstrip().endswith(("}", "null")) and (
-            function_call(None, "", self.arguments).unparsed_args is None
+        last = next((piece.rstrip() for piece in reversed(self.arguments) if not piece.isspace()), "")
+        return (
+            last.endswith(("}", "null"))
+            and function_call(None, "", "".join(self.arguments)).unparsed_args is None
         )
 
 
@@ -44,10 +46,11 @@ class ChatReplyBuilder(ReplyBuilder):
         self._thoughts: list[str] = []
         self._in_reasoning_field = False
         self._details: list[dict[str, Any]] = []
+        self._fragments: list[dict[str, list[str]]] = []
         self._signature: bytes | None = None
         self._calls: list[_Call] = []
         self._calls_at: dict[int | None, list[_Call]] = {None: self._calls}
-        self._refusal = ""
+        self._refusal: list[str] = []
         self._finish_reason = ""
         self._done = False
 
@@ -67,7 +70,7 @@ class ChatReplyBuilder(ReplyBuilder):
         delta = choice.get("delta") or choice.get("message") or {}
         self._done = "delta" not in choice and "message" in choice
         if refusal := delta.get("refusal"):
-            self._refusal += self._counted(refusal)
+            self._refusal.append(self._counted(refusal))
         self._signature = _signature(delta) or self._signature
         for detail in delta.get("reasoning_details") or ():
             self._add_detail(detail)
@@ -88,15 +91,18 @@ class ChatReplyBuilder(ReplyBuilder):
 
     def _add_detail(self, detail: dict[str, Any]) -> None:
         """A signed thought is streamed in fragments, and its signature holds only for the whole."""
-        self._counted(as_json(detail))
         last = self._details[-1] if self._details else {}
         same = all(detail.get(name) == last.get(name) for name in ("type", "index"))
-        if same and str(detail.get("type")).endswith(_FRAGMENTS) and not last.get("signature"):
-            for name, value in detail.items():
-                if value:
-                    last[name] = (last.get(name) or "") + value if name in _FRAGMENTS else value
-        else:
-            self._details.append(dict(detail))
+        if not (same and str(detail.get("type")).endswith(_FRAGMENTS) and not last.get("signature")):
+            last = dict(detail)
+            self._details.append(last)
+            self._fragments.append({})
+            self._counted(as_json({name: it for name, it in detail.items() if name not in _FRAGMENTS}))
+        for name, value in detail.items():
+            if name in _FRAGMENTS and isinstance(value, str):
+                self._fragments[-1].setdefault(name, []).append(self._counted(value))
+            elif value:
+                last[name] = value
 
     def _add_call(self, piece: dict[str, Any], *, follows_another: bool) -> None:
         function = piece.get("function") or {}
@@ -121,7 +127,8 @@ class ChatReplyBuilder(ReplyBuilder):
             grown = name.startswith(call.name) and not self._joins(call.name, name)
             call.name = self._counted(name) if grown else call.name + self._counted(name)
         call.id = call.id or call_id
-        call.arguments += self._counted(arguments)
+        if arguments:
+            call.arguments.append(self._counted(arguments))
         call.signature = _signature(piece) or call.signature
 
     def _joins(self, start: str, rest: str) -> bool:
@@ -144,7 +151,7 @@ class ChatReplyBuilder(ReplyBuilder):
     def finish(self) -> LlmResponse:
         reason = self._finish_reason
         if self._refusal:
-            raise Unusable(f"it refused to answer: {self._refusal}")
+            raise Unusable(f"it refused to answer: {''.join(self._refusal)}")
         if reason.startswith("content_filter"):
             raise Unusable(FILTERED)
         # Some servers give no reason. Then only their word that the stream is over makes the reply whole.
@@ -162,12 +169,12 @@ class ChatReplyBuilder(ReplyBuilder):
                 else Part(text=thought, thought=True)
             )
         if self._details:
-            parts.append(sealed(DETAILS, self._details))
+            parts.append(sealed(DETAILS, list(map(with_fragments, self._details, self._fragments))))
         if text or self._signature:
             parts.append(Part(text=text, thought_signature=self._signature))
         for call in self._calls:
             last = call is self._calls[-1]
-            parsed = function_call(call.id, call.name, call.arguments, cut_off=cut_off and last)
+            parsed = function_call(call.id, call.name, "".join(call.arguments), cut_off=cut_off and last)
             parts.append(Part(function_call=parsed, thought_signature=call.signature))
         return self._whole(parts, cut_off=cut_off)
 
