@@ -6,6 +6,7 @@ from typing import Annotated
 import pytest
 
 from plait.agents import LlmAgent
+from plait.errors import RunFailed
 from plait.graph import State, StateGraph, append_list, interrupt
 from plait.testing import ScriptedModel, tool_call
 from tests.support.graphs import App, chain, link, texts
@@ -223,3 +224,31 @@ async def test_action_that_the_code_tried_again_after_an_error_takes_effect_once
 
     await through_pauses(app_around(code, "node"))
     assert len(paid) == 1
+
+
+@pytest.mark.parametrize("collects", [False, True])
+async def test_action_whose_error_failed_its_node_is_called_again_though_later_ones_succeeded(collects):
+    sent, down = [], {"a"}
+
+    async def send(item):
+        await asyncio.sleep(0)
+        if item in down:
+            raise ConnectionError(item)
+        sent.append(item)
+
+    async def code(ctx):
+        one_at_a_time = asyncio.Lock()
+
+        async def one(item):
+            async with one_at_a_time:
+                await ctx.once("send", lambda: send(item))
+
+        for error in filter(None, await asyncio.gather(*map(one, "abc"), return_exceptions=collects)):
+            raise error
+
+    app = app_around(code, "node")
+    with pytest.raises(RunFailed):
+        await app.send()
+    down.clear()
+    await app.resume()
+    assert set(sent) == {"a", "b", "c"}

@@ -8,10 +8,14 @@ import pytest
 from plait.agents import LlmAgent
 from plait.errors import ModelError, RunFailed
 from plait.graph import StateGraph
+from plait.memory import MemoryStore
 from plait.models import LlmResponse, Model
 from plait.testing import ScriptedModel, tool_call
 from plait.types import as_content
+from tests.runtime.kinds import WATCHED, Embedder
+from tests.runtime.outside import Outside
 from tests.support.graphs import IDS, App, link
+from tests.support.waiting import until
 
 SECRET = "heron"
 
@@ -133,3 +137,24 @@ async def test_run_whose_user_was_erased_meanwhile_stores_no_memory(write, store
         []
     ] * 3
     assert await app.session() is None
+
+
+async def test_write_that_was_under_way_during_an_erase_stores_nothing(tmp_path):
+    outside = Outside(tmp_path)
+
+    async def work(memory):
+        await memory.add(WATCHED)
+
+    async with MemoryStore(tmp_path / "slow.db", Embedder(outside)) as store:
+        app = App(link(StateGraph().add_node("work", work), "work"), memory=store)
+        outside.hold()
+        run = asyncio.create_task(app.send())
+        await until(lambda: outside.calls)
+        await app.service.erase_user("u")
+        await store.erase_user("u")
+        outside.release()
+        with pytest.raises(RunFailed):
+            await run
+        # Waits for the write's thread, which the end of the run doesn't stop.
+        await store.close()
+        assert (await store.owners("u"))["items"] == []

@@ -12,7 +12,7 @@ from langgraph.types import Overwrite
 from plait import telemetry
 from plait.agents.hooks import Hooks
 from plait.agents.toolbox import Toolbox
-from plait.context.invocation import InvocationContext, context_for
+from plait.context.invocation import InvocationContext
 from plait.errors import GraphError, InvalidArgument, StateError, ToolError, describe
 from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
 from plait.jsonable import as_text
@@ -113,6 +113,8 @@ class ToolStep(Step[T]):
                 span = span if span.is_on else open_span()
                 span.set({"gen_ai.tool.description": tool.description or None})
                 span.set_content("gen_ai.tool.call.arguments", lambda: self.args)
+                if tool.reads_session:
+                    await self.place.run.writer.load_events()
                 with self.place.active():
                     return await self.call(tool)
 
@@ -237,8 +239,7 @@ class ToolCall(ToolStep[_Result]):
 
     async def act(self, *args: Any) -> Any:
         tool: BaseTool = args[0]
-        ctx = await context_for(self.scope) if tool.reads_session else InvocationContext(self.scope)
-        return await tool.run(self.args, ctx)
+        return await tool.run(self.args, InvocationContext(self.scope))
 
     def to_result(self, returned: Any) -> _Result:
         response, files = to_response(returned)

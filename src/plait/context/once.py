@@ -1,7 +1,6 @@
 """`ctx.once`: a user's action as a step."""
 
 from collections.abc import Callable, Iterable
-from itertools import takewhile
 from typing import Any
 from urllib.parse import quote
 
@@ -14,13 +13,13 @@ from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.types import Content
 
 _FIRST = "first once"
-# How many failures in a row of one name are tried anew when their node is.
-_FAILURES_KEPT = 16
 
 
 async def once(scope: Scope, name: str, action: Callable[[], Any]) -> Any:
-    stored = await _Once(scope, name, action).run()
+    step = _Once(scope, name, action)
+    stored = await step.run()
     if "raised" in stored:
+        scope.attempt.discard_on_failure(scope.path, step.key)
         raise recorded_error(stored["raised"])
     scope.state.extend(stored.get("writes", ()))
     add_messages(scope, stored.get("messages", ()))
@@ -45,7 +44,6 @@ class _Once(Step[dict[str, Any]]):
 
     def __init__(self, scope: Scope, name: str, action: Callable[[], Any]) -> None:
         number = scope.count(f"once {name}")
-        self._earlier = [f"once {name} {before}" for before in range(max(0, number - _FAILURES_KEPT), number)]
         super().__init__(scope, f"once {name} {number}")
         self.what = f"The result of {name!r}"
         self._action = action
@@ -55,31 +53,18 @@ class _Once(Step[dict[str, Any]]):
         if self._has_own_place and scope.load(_FIRST) is None:
             # Stored, since concurrent actions may begin in another order next time.
             scope.save(_FIRST, self.key, "The name")
-        if not self.is_done:
-            self._settle_failures()
+        # The code caught these errors and goes on, perhaps to do the same another way. After a pause or a
+        # crash it must take that way again, or both would take effect.
+        for key, error in scope.attempt.take_errors(scope.path):
+            scope.save(key, {"raised": error_record(error)}, "The error", bounded=False)
+            scope.attempt.discard_on_failure(scope.path, key)
 
     @property
     def path(self) -> str:
         return f"{self.scope.path}/{self._segment}" if self._has_own_place else self.scope.path
 
-    def _settle_failures(self) -> None:
-        """If the code caught the last call's error and calls again, that error is the last call's result.
-
-        Otherwise a resume would make the failed call anew, under another key than the one that succeeded.
-        """
-        scope = self.scope
-        if scope.load(f"{self.key} failed"):
-            scope.run.journal.remove(scope.path, f"{self.key} failed")
-        for key in self._earlier[-1:]:
-            if (failure := scope.load(f"{key} failed")) and scope.load(key) is None:
-                scope.save(key, {"raised": failure}, "The error", bounded=False)
-
     def on_error(self, error: Exception) -> dict[str, Any]:
-        scope = self.scope
-        scope.save(f"{self.key} failed", error_record(error), "The error", bounded=False)
-        # No call of this run of failures has succeeded, so a retry of the node may make them all again.
-        failed = takewhile(lambda key: "raised" in (scope.load(key) or ()), reversed(self._earlier))
-        scope.attempt.discard_on_retry((scope.path, key) for key in failed)
+        self.scope.attempt.note_error(self.scope.path, self.key, error)
         raise error
 
     async def act(self, *args: Any) -> dict[str, Any]:

@@ -65,12 +65,25 @@ class Attempt:
     `is_failing` tells whether the node's graph, or one around it, is failing.
     """
 
-    __slots__ = ("_failed", "_paused", "_provisional", "_streams", "is_failing", "node_id", "node_type")
+    __slots__ = (
+        "_caught",
+        "_errors",
+        "_failed",
+        "_paused",
+        "_provisional",
+        "_streams",
+        "is_failing",
+        "node_id",
+        "node_type",
+    )
 
     def __init__(self, node_id: str, node_type: str, is_failing: Callable[[], bool]) -> None:
         self.node_id, self.node_type, self.is_failing = node_id, node_type, is_failing
         self._paused = self._failed = False
         self._provisional: list[tuple[str, str]] = []
+        # Steps that failed and stored nothing, and those whose error was stored since the code went on.
+        self._errors: list[tuple[str, str, Exception]] = []
+        self._caught: list[tuple[str, str]] = []
         # Text that was streamed and has not yet come whole, by path, and whether it is a model's reply.
         self._streams: dict[str, tuple[Scope, list[str], bool]] = {}
 
@@ -84,8 +97,8 @@ class Attempt:
 
     @property
     def provisional(self) -> list[tuple[str, str]]:
-        """The path and key of each journal entry that `discard_on_retry` was last given."""
-        return list(self._provisional)
+        """The path and key of each journal entry to delete if the node fails."""
+        return self._provisional + self._caught
 
     def pause(self) -> Paused:
         """Note that the node waits for an answer, even if its code catches the exception that this gives."""
@@ -98,6 +111,19 @@ class Attempt:
     def discard_on_retry(self, entries: Iterable[tuple[str, str]]) -> None:
         """Have these steps done anew if the node fails. A model's reply, say, may be why it did."""
         self._provisional += entries
+
+    def discard_on_failure(self, path: str, key: str) -> None:
+        """Like `discard_on_retry`, for a stored error, which `keep_steps` doesn't keep."""
+        self._caught.append((path, key))
+
+    def note_error(self, path: str, key: str, error: Exception) -> None:
+        self._errors.append((path, key, error))
+
+    def take_errors(self, path: str) -> list[tuple[str, Exception]]:
+        """The key and error of each step at `path` that has failed since this was last called."""
+        taken = [(key, error) for at, key, error in self._errors if at == path]
+        self._errors = [each for each in self._errors if each[0] != path]
+        return taken
 
     def keep_steps(self) -> None:
         """Keep all steps so far through a retry: an effect, a person or another agent now relies on them."""
