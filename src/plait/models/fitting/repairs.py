@@ -50,7 +50,7 @@ _FACTS: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"role .?user.? after role .?tool", {"user_after_tool": False}),
     (r"must alternate|(first|start|begin).* user", {"user_first": True, "user_after_tool": False}),
     (r"system role.*not supported|developer instruction|not support .?system", {"system_role": False}),
-    (r"without .?tools|toolConfig", {"calls_without_tools": False}),
+    (r"(without|must define) .?tools|toolConfig", {"calls_without_tools": False}),
 )
 _FORMAT = (
     r"response.format|(text|output)\.format|output.config.format|json.?(schema|object|mode)|structured.output"
