@@ -252,3 +252,22 @@ async def test_action_whose_error_failed_its_node_is_called_again_though_later_o
     down.clear()
     await app.resume()
     assert set(sent) == {"a", "b", "c"}
+
+
+async def test_action_that_failed_is_not_called_again_after_a_pause_once_another_took_its_place():
+    paid, errors = [], [ConnectionError()]
+
+    def card():
+        if errors:
+            raise errors.pop()
+        paid.append("card")
+
+    async def code(ctx):
+        try:
+            await ctx.once("card", card)
+        except ConnectionError:
+            await ctx.once("invoice", lambda: paid.append("invoice"))
+        interrupt("Go on?")
+
+    await through_pauses(app_around(code, "node"))
+    assert paid == ["invoice"]

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 import pytest
 
 from plait.graph import StateGraph
-from plait.runtime.driver import MAX_TAKEOVERS
+from plait.runtime.opening import MAX_TAKEOVERS
 from plait.sessions import session_service
 from plait.workers.local import LocalDispatcher
 from tests.support.graphs import IDS, App, agent_of, chain, link
