@@ -28,7 +28,7 @@ MODULES = [
             "errors",
             "models",
         ),
-        *("testing", "memory", "knowledge", "code_executors", "workers", "server", "telemetry"),
+        *("testing", "evals", "memory", "knowledge", "code_executors", "workers", "server", "telemetry"),
     )
 ]
 # Their constructors are not public.
@@ -39,6 +39,7 @@ MADE_BY_PLAIT = {
     "EventWriter",
     "FleetRun",
     "InvocationContext",
+    "Recording",
     "SessionService",
 }
 # The contract between a server and a fleet.

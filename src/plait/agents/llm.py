@@ -136,6 +136,7 @@ class LlmAgent(BaseAgent):
 class _Transfer(BaseTool):
     name = "transfer_to_agent"
     reads_session = False
+    _runs_in_replay = True
 
     def __init__(self, targets: dict[str, BaseAgent]) -> None:
         listing = "\n".join(f"- {agent.name}: {agent.description}".rstrip(": ") for agent in targets.values())

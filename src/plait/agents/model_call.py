@@ -38,6 +38,7 @@ async def call_model(model: Model, request: LlmRequest, scope: Scope, key: str) 
 
 
 class _ModelCall(Step[dict[str, Any]]):
+    kind = "model"
     what = "The model's reply"
 
     def __init__(self, scope: Scope, key: str, model: Model, request: LlmRequest) -> None:
@@ -86,9 +87,13 @@ class _ModelCall(Step[dict[str, Any]]):
                 self._report(ExecutionPhase.ERROR, error=describe(error))
                 raise
         assert spent.response is not None
-        response = self._response = replace(spent.response, usage=spent.usage)
+        response: LlmResponse = replace(spent.response, usage=spent.usage)
+        self._response = response
         _describe(self._traced, self._model, response)
         return response
+
+    def input(self, *args: Any) -> Any:
+        return args[0]
 
     async def act(self, *args: Any) -> LlmResponse:
         scope, name, whole, room = self.scope, self._model.model_name, None, MAX_VALUE_BYTES
@@ -129,7 +134,7 @@ class _ModelCall(Step[dict[str, Any]]):
         self._report_end()
         self._started, number = time.perf_counter(), self._requests_sent
         self._requests_sent += 1
-        self._report(
+        self.start_seq = self._report(
             ExecutionPhase.START,
             f"{self.key} started {number or ''}".strip(),
             instruction=request.instruction,
@@ -156,7 +161,7 @@ class _ModelCall(Step[dict[str, Any]]):
 
     def _report(
         self, phase: ExecutionPhase, key: str | None = None, model_name: str | None = None, **facts: Any
-    ) -> None:
+    ) -> int | None:
         metadata = ModelExecutionMetadata(
             phase=phase,
             node_id=self.scope.attempt.node_id,
@@ -165,7 +170,8 @@ class _ModelCall(Step[dict[str, Any]]):
             duration=None if phase is ExecutionPhase.START else time.perf_counter() - self._started,
             **facts,
         )
-        self.scope.emit(Event(execution=metadata), key)
+        self.scope.emit(event := Event(execution=metadata), key)
+        return event.seq
 
     def _span(self) -> AbstractContextManager[telemetry.Span]:
         model, request, config = self._model, self._request, self._request.config

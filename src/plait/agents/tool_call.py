@@ -11,14 +11,14 @@ from langgraph.types import Overwrite
 
 from plait import telemetry
 from plait.agents.hooks import Hooks
-from plait.agents.toolbox import Toolbox
+from plait.agents.toolbox import RecordedTool, Toolbox
 from plait.context.invocation import InvocationContext
 from plait.errors import GraphError, InvalidArgument, StateError, ToolError, describe
 from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
 from plait.jsonable import as_text
 from plait.runtime.context import Paused, Scope, Unwind
 from plait.runtime.failures import private_to
-from plait.runtime.interrupts import ask, checked_terms, was_asked
+from plait.runtime.interrupts import ask, checked_terms, log_path, was_asked
 from plait.runtime.state import Write
 from plait.runtime.step import Step
 from plait.schemas import Schema
@@ -53,6 +53,7 @@ class ToolStep(Step[T]):
     `place` is where the call happens. `args` are the arguments that it runs with, once that is settled.
     """
 
+    kind = "tool"
     has_effects = True
 
     def __init__(self, scope: Scope, place: Scope, request: FunctionCall) -> None:
@@ -86,6 +87,9 @@ class ToolStep(Step[T]):
     def shown(self, result: T) -> Any:
         """What events and spans say that the tool returned."""
 
+    def input(self, *args: Any) -> Any:
+        return {"name": args[0].name, "args": self.args}
+
     def checked(self, tool: BaseTool, args: dict[str, Any]) -> dict[str, Any]:
         """The arguments as the tool takes them. Raises `ToolError` if they don't fit."""
         return checked_arguments(tool, args)
@@ -108,6 +112,9 @@ class ToolStep(Step[T]):
             async def run_tool(request: FunctionCall) -> Any:
                 nonlocal span
                 tool = await self.find_tool(request.name)
+                if isinstance(tool, RecordedTool):
+                    tool.require_approval = self.place.run.log.has(log_path(self.place, _APPROVAL))
+                self.runs_in_replay, self.is_read_only = tool._runs_in_replay, tool.read_only
                 self.args = await self._approved_arguments(tool, request)
                 self.report(ExecutionPhase.START)
                 span = span if span.is_on else open_span()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
+from plait.context import InvocationContext
 from plait.errors import InvalidArgument, ToolError, suggest
 from plait.models import ToolDeclaration
 from plait.runtime.context import Scope
@@ -14,6 +15,21 @@ from plait.tools import BaseTool, BaseToolset, FunctionTool
 
 ToolLike = BaseTool | BaseToolset | Callable[..., Any]
 Tools = Iterable[ToolLike] | Mapping[str, ToolLike] | None
+
+
+class RecordedTool(BaseTool):
+    """Stands in a replay for a tool that only a server could run."""
+
+    reads_session = False
+
+    def __init__(self, name: str, description: str, parameters: dict[str, Any]) -> None:
+        self.name, self.description, self.parameters = name, description, parameters
+
+    def check(self, args: dict[str, Any]) -> None:
+        """The recording has the outcome of arguments that were refused."""
+
+    async def run(self, args: dict[str, Any], ctx: InvocationContext) -> Any:
+        raise ToolError(f"Tool {self.name!r} can't run in a replay.")
 
 
 class Toolbox:
@@ -45,6 +61,9 @@ class Toolbox:
             for private, name, *about in json.loads(await call_step(scope, "tools", listing)):
                 self._private[name] = private
                 self.declarations.append(ToolDeclaration(name, *about))
+            if scope.run.log.is_replay:
+                listed = (it for it in self.declarations if it.name not in self._tools)
+                self._listed = by_name(RecordedTool(it.name, it.description, it.parameters) for it in listed)
 
     async def connect(self, name: str) -> None:
         """Make sure that the toolsets have been asked in this process, if `name` is one of their tools."""

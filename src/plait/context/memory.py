@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from plait.errors import GraphError
 from plait.runtime.context import Scope
 from plait.runtime.step import call_step
+from plait.sessions.blobs import digest
 from plait.sessions.leases import not_found
 
 if TYPE_CHECKING:
@@ -45,11 +46,11 @@ async def _as_step(scope: Scope, call: "MemoryCall") -> Any:
         # A sync tool with an event loop of its own.
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_as_step(scope, call), writer.loop))
     scope = scope.innermost()
-    name = f"memory {call.name}"
+    name = f"memory {call.method} {digest(call.arguments)}"
     key = f"{name} {scope.count(name)}"
     # The memory's database knows a write by this, in case the process dies before the step's own commit.
     action = partial(_outside_a_step, scope, call, scope.run.unique(f"{scope.path}/{key}"))
-    return await call_step(scope, key, action, has_effects=call.writes)
+    return await call_step(scope, key, action, f"{call.method}{call.arguments}", has_effects=call.writes)
 
 
 async def _outside_a_step(scope: Scope, call: "MemoryCall", idempotency_key: str | None = None) -> Any:

@@ -40,13 +40,14 @@ class _Once(Step[dict[str, Any]]):
     What it wrote to `ctx.state`, and what agents said within it, is stored with its result for that reason too.
     """
 
+    kind = "once"
     has_effects = True
 
     def __init__(self, scope: Scope, name: str, action: Callable[[], Any]) -> None:
         number = scope.count(f"once {name}")
         super().__init__(scope, f"once {name} {number}")
         self.what = f"The result of {name!r}"
-        self._action = action
+        self._name, self._action = str(name), action
         self._segment = f"&{number}:{quote(str(name), safe='', errors='surrogatepass')}"
         # A turn that an earlier release began goes on with the places and the keys that it has.
         self._has_own_place = scope.run.head.turn_format > 1
@@ -62,6 +63,9 @@ class _Once(Step[dict[str, Any]]):
     @property
     def path(self) -> str:
         return f"{self.scope.path}/{self._segment}" if self._has_own_place else self.scope.path
+
+    def input(self, *args: Any) -> Any:
+        return self._name
 
     def on_error(self, error: Exception) -> dict[str, Any]:
         self.scope.attempt.note_error(self.scope.path, self.key, error)

@@ -28,7 +28,7 @@ from plait.graph.results import checked_result
 from plait.graph.routing import UnknownRoute, targets
 from plait.graph.schema import as_update
 from plait.runtime.context import Actor, Attempt, Paused, Scope
-from plait.runtime.failures import NodeFailed, cause_of, contained, is_failure, private_to
+from plait.runtime.failures import NodeFailed, cause_of, contained, error_record, is_failure, private_to
 from plait.runtime.state import LocalState
 from plait.sessions.head import state_only
 from plait.sessions.keys import STATE_KEY_USER_INPUT
@@ -82,6 +82,7 @@ class NodeExecution:
             if not is_failure(error):
                 raise
             graph.note_failure()
+            graph.run.log.node_failed(self.path, error_record(error), handled=False)
             inner = error.nodes if isinstance(error, NodeFailed) else []
             raise NodeFailed([*inner, self.spec.name], cause_of(error)) from None
         finally:
@@ -103,10 +104,15 @@ class NodeExecution:
             self.attempts += 1
             if run.writer.lease_in_doubt:
                 await run.writer.commit()
+            run.log.node_starting(self.path)
             self._report(ExecutionPhase.START)
             try:
                 with self._span() if run.is_traced else _UNTRACED:
                     return await self._attempt()
+            except Paused:
+                if (timed_out := run.log.timeout_of(self.path)) is None:
+                    raise
+                error = timed_out
             except Exception as raised:
                 if not is_failure(raised):
                     raise
@@ -121,9 +127,11 @@ class NodeExecution:
             if run.halted_within() or run.is_stopping:
                 raise error
             delay = policies.retry_delay(spec.retry, cause, self.attempts)
+            if delay is not None or spec.error_handler:
+                run.log.node_failed(self.path, error_record(error), handled=delay is None)
             if delay is None:
                 return await self._handle(error)
-            await asyncio.sleep(delay)
+            await asyncio.sleep(0 if run.log.is_replay else delay)
             self.scope, self.started = self._new_scope(), time.perf_counter()
 
     def _span(self) -> AbstractContextManager[object]:
@@ -156,7 +164,9 @@ class NodeExecution:
         for callback in call.callbacks.before_node:
             if (result := await resolve(callback(call.callback_ctx, call.state))) is not None:
                 return result
-        if timeout := self.timeout or self.spec.timeout:
+        timeout, log = self.timeout or self.spec.timeout, self.graph.run.log
+        # A replay may stop at a breakpoint, so it limits only a node that did run out of time.
+        if timeout and (not log.is_replay or log.timeout_of(self.path)):
             async with policies.time_limit(timeout, call.scope):
                 result = await self.spec.node.run(call)
         else:
@@ -211,6 +221,7 @@ class NodeExecution:
         """Check a result, and put it in the journal with the event that reports it."""
         graph = self.graph
         done = checked_result(graph, call, self.place, result, self.path if handled else None)
+        graph.run.log.node_finishing(self.path, handled=handled)
         tree = done.encode(self.codec, combined=self.spec.node.node_type != "function")
         self.journal.put(self.step_path, node_result.PREFIX + self.segment, tree)
         graph.run.note_progress()

@@ -70,6 +70,9 @@ class RootRun:
         )
 
     def begin_turn(self, message: Content) -> None:
+        if (replayed := self._graph.run.log.starting_state()) is not None:
+            self._checkpoints.begin(self._schema.empty_values() | replayed, {})
+            return
         writes = [(STATE_KEY_MESSAGES, [message]), (STATE_KEY_USER_INPUT, input_text(message))]
         changes = self._schema.apply(self._last_state, writes)
         unchanged = {key: tree for key, tree in self._writer.head.state.items() if key not in changes}

@@ -1,6 +1,5 @@
 """A handle whose calls pass through a function, so that a run can make each of them a durable step."""
 
-import hashlib
 import json
 import os
 from collections.abc import Awaitable, Callable
@@ -18,12 +17,13 @@ _WRITES = ("add", "update", "delete", "index", "export", "log_event", "scratch_s
 
 
 class MemoryCall(NamedTuple):
-    """`name` stands for the method and its arguments.
+    """`arguments` is JSON text.
 
     `perform` takes an idempotency key, and a function that raises if the write must not happen.
     """
 
-    name: str
+    method: str
+    arguments: str
     writes: bool
     perform: Callable[[str | None, Callable[[], Awaitable[None]]], Awaitable[Any]]
 
@@ -51,7 +51,9 @@ def _intercepted(name: str) -> Callable[..., Awaitable[Any]]:
                     return await method(handle, *args, **keywords)
             return await method(handle, *args, **keywords)
 
-        result = await self._intercept(MemoryCall(f"{name} {_digest(args, keywords)}", writes, perform))
+        result = await self._intercept(
+            MemoryCall(name, _as_text(*args, *filter(None, [keywords])), writes, perform)
+        )
         if name in _SESSIONS:
             self._fixed = replace(self._fixed, session=None if name == "end_session" else result)
         return result
@@ -59,7 +61,7 @@ def _intercepted(name: str) -> Callable[..., Awaitable[Any]]:
     return call
 
 
-def _digest(*arguments: object) -> str:
+def _as_text(*arguments: object) -> str:
     """The same in any process for the same arguments. A function or a generator counts by its type."""
 
     def plain(value: object) -> object:
@@ -68,11 +70,10 @@ def _digest(*arguments: object) -> str:
         return os.fspath(value) if isinstance(value, os.PathLike) else type(value).__name__
 
     try:
-        text = json.dumps(arguments, default=plain, skipkeys=True)
+        return json.dumps(arguments, default=plain, skipkeys=True, ensure_ascii=False)
     except (ValueError, RecursionError):
         # The method refuses such a value, in better words.
-        text = ""
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return ""
 
 
 for _name in (*_READS, *_SESSIONS, *_WRITES):

@@ -50,6 +50,7 @@ class Runner:
     `middleware` covers every agent at any depth, the first outermost. `deps` is called with the `RunIds` of
     each run, and gives `ctx.deps`: a value, an awaitable, or an async context manager that lasts for the run.
     `on_interrupt`, sync or async, is called at least once for each new interrupt and each reminder.
+    With `record`, each step's input and result stay with the session, so that it can be replayed.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Runner:
         middleware: Sequence[Middleware] | None = None,
         deps: DepsFactory | None = None,
         on_interrupt: Callable[[InterruptNotice], object] | None = None,
+        record: bool = True,
     ) -> None:
         check_id("app_name", app_name)
         if not isinstance(agent, BaseAgent):
@@ -104,7 +106,9 @@ class Runner:
             raise InvalidArgument("on_interrupt must be a function, which is given an InterruptNotice.")
         middleware = checked_middleware(middleware, of_runner=True)
         on_input = partial(screen_input, found) if (found := hooks(middleware, "on_input")) else None
-        settings = Settings(limits, lease_seconds, memory, deps, middleware, on_input, on_interrupt)
+        settings = Settings(
+            limits, lease_seconds, memory, deps, middleware, on_input, on_interrupt, bool(record)
+        )
         self._app = App(app_name, RootGraph(agent), session_service, settings)
         self._scheduler = Scheduler(self._app)
         _RUNNERS.add(self)

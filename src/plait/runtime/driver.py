@@ -189,7 +189,7 @@ class Driver:
                 if not await self._is_wanted(writer):
                     return
                 acknowledge(writer, submission.idempotency_key, self._work and self._work.queued)
-                ended = await self._open(writer, execution)
+                ended = await self._open(run, execution)
             # The message or the answers are on record before any node acts on them.
             await (writer.release() if ended else writer.commit())
             self.after = writer.row.event_count
@@ -204,15 +204,15 @@ class Driver:
         self.after = await self.inbox.receipt(self.submission.idempotency_key)
         return self.after is None
 
-    async def _open(self, writer: SessionWriter, execution: Execution) -> Ending | None:
+    async def _open(self, run: Run, execution: Execution) -> Ending | None:
         """Put the submission in the next commit. Gives the ending of one that ends with that."""
-        head, is_takeover = writer.head, bool(self._work and self._work.kind == "takeover")
+        writer, head, is_takeover = run.writer, run.head, bool(self._work and self._work.kind == "takeover")
         if self.submission.blocked is not None:
             return await ending.block_input(writer, execution, self.submission)
         try:
             if is_takeover:
                 opening.check_takeover(writer)
-            await opening.open_turn(writer, execution, self.inbox, self.submission, self._work)
+            await opening.open_turn(run, execution, self.inbox, self.submission, self._work)
         except InvalidArgument as cause:
             if not is_takeover or isinstance(cause, opening.NewerVersion):
                 raise

@@ -14,6 +14,7 @@ from langgraph.errors import GraphBubbleUp
 from plait.errors import PlaitError, describe
 from plait.runtime.context import Unwind
 
+_MAX_ERROR_LENGTH = 2**20
 _OWNER = "_plait_private_to"
 
 
@@ -24,6 +25,13 @@ class NodeFailed(PlaitError):
         where = "".join(f" in {node!r}" for node in nodes[1:])
         super().__init__(f"Node {nodes[0]!r}{where} failed: {describe(cause)}")
         self.nodes, self.cause = nodes, cause
+
+
+class Replayed(Unwind):
+    """Brings a step the outcome that it had in a recording: a `result`, an `error`, or both if the error `halts`."""
+
+    def __init__(self, result: Any, error: Exception | None, halts: bool) -> None:
+        self.result, self.error, self.halts = result, error, halts
 
 
 def cause_of(error: Exception) -> Exception:
@@ -69,10 +77,11 @@ def _ctrl_c_raises() -> bool:
 
 def error_record(error: Exception) -> dict[str, Any]:
     """An error as plain data: its classes, most specific first, its text, and its simple attributes."""
+    error = cause_of(error)
     plain = {name: it for name, it in vars(error).items() if type(it) in (str, int, float, bool, type(None))}
     classes = [f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__[:-2]]
     text = error.args[0] if isinstance(error, KeyError) and error.args else error
-    return {"classes": classes, "text": str(text), "attributes": plain}
+    return {"classes": classes, "text": str(text)[:_MAX_ERROR_LENGTH], "attributes": plain}
 
 
 def recorded_error(record: dict[str, Any]) -> Exception:

@@ -112,10 +112,13 @@ def ask(scope: Scope, key: str, payload: dict[str, Any], **fields: Any) -> dict[
     # The answer is to what the model has said, and must never be taken for one to another reply.
     scope.attempt.keep_steps()
     answer: dict[str, Any] | None = scope.load(answer_key(interrupt_id))
+    if answer is None:
+        is_new = interrupt_id not in scope.run.head.questions
+        answer = scope.run.log.asking(log_path(scope, key), payload, is_new=is_new)
     if answer is not None:
         return answer
     notify_at = clock.now() if scope.run.settings.on_interrupt else None
-    raise pause(scope, interrupt_id, payload, notify_at=notify_at, **fields)
+    raise pause(scope, interrupt_id, payload, notify_at=notify_at, log_path=log_path(scope, key), **fields)
 
 
 def pause(scope: Scope, interrupt_id: str, payload: dict[str, Any] | None = None, **fields: Any) -> Paused:
@@ -142,6 +145,11 @@ def pause(scope: Scope, interrupt_id: str, payload: dict[str, Any] | None = None
         )
     )
     return attempt.pause()
+
+
+def log_path(scope: Scope, key: str) -> str:
+    """The place of an interrupt in the step log."""
+    return f"{scope.path}/?{key}"
 
 
 def was_asked(scope: Scope, key: str) -> bool:

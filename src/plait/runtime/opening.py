@@ -7,6 +7,8 @@ from plait.runtime.app import Execution
 from plait.runtime.inbox import Inbox, Work
 from plait.runtime.interrupts import answer_key
 from plait.runtime.request import Submission, answer
+from plait.runtime.run import Run
+from plait.runtime.step_log import StepLog
 from plait.sessions.head import OpenInterrupt
 from plait.sessions.snapshot import detached
 from plait.sessions.writer import SessionWriter
@@ -32,10 +34,10 @@ class NewerVersion(Postponed):
 
 
 async def open_turn(
-    writer: SessionWriter, execution: Execution, inbox: Inbox, submission: Submission, work: Work | None
+    run: Run, execution: Execution, inbox: Inbox, submission: Submission, work: Work | None
 ) -> None:
     """Begin a turn, or reopen the unfinished one with its answers and with what has come due."""
-    head, message = writer.head, submission.message
+    writer, head, message = run.writer, run.head, submission.message
     waits_its_turn = work is None and submission.if_busy in ("queue", "steer")
     pending = await inbox.pending(writer.row, head, with_queue=waits_its_turn)
     if waits_its_turn and (pending.is_busy or pending.queue):
@@ -52,6 +54,7 @@ async def open_turn(
             writer.delete_prefix(signals.PREFIX)
         head.begin_turn(submission.invocation_id)
         writer.clear_journal()
+        run.log.begin_turn(record=run.settings.record, has_memory=run.settings.memory is not None)
         _record(writer, message)
         execution.begin_turn(message)
     else:
@@ -84,7 +87,10 @@ def _settle_due(writer: SessionWriter, due: list[OpenInterrupt], author: str) ->
 def _settle(writer: SessionWriter, interrupt: OpenInterrupt, data: dict[str, object] | None) -> None:
     """Have the code that waits run again. A wait has no answer: it finds out for itself how it has ended."""
     if data is not None:
-        writer.journal.put(interrupt.path, answer_key(interrupt.id), writer.codec.encode(data, "The answer"))
+        tree = writer.codec.encode(data, "The answer")
+        writer.journal.put(interrupt.path, answer_key(interrupt.id), tree)
+        if interrupt.log_path:
+            StepLog(writer).stored(interrupt.log_path, tree)
     writer.head.answered.append(interrupt.path)
     del writer.head.questions[interrupt.id]
 

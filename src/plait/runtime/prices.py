@@ -74,8 +74,8 @@ class Prices:
             response.server_url if response.provider else response.server_url or model.server_url,
         )
         served = replied._replace(name=response.served_model or replied.name)
-        if rate := self._own.get(replied.name) or self._own.get(served.name):
-            return rate(usage)
+        if own := self._own.get(replied.name) or self._own.get(served.name):
+            return own(usage)
         if usage.cost is not None:
             return usage.cost
         rate = _listed_rate(served) or _listed_rate(replied)

@@ -11,6 +11,7 @@ from plait import telemetry
 from plait.errors import Blocked
 from plait.events import InterruptNotice
 from plait.runtime.budget import Budget, Limits
+from plait.runtime.step_log import StepLog
 from plait.sessions.blobs import digest
 from plait.sessions.head import OpenInterrupt
 from plait.sessions.writer import SessionWriter
@@ -32,6 +33,9 @@ class Settings:
     # All the middleware's `on_input` hooks as one, if there are any.
     on_input: Callable[[Any, Content], Awaitable[Content]] | None = None
     on_interrupt: Callable[[InterruptNotice], object] | None = None
+    record: bool = True
+    # What a replay puts in place of the log that records.
+    step_log: "Callable[[Run], StepLog] | None" = None
 
 
 class Run:
@@ -53,6 +57,7 @@ class Run:
         self.deps = deps
         self.is_traced = telemetry.is_on()
         self.head, self.key, self.journal = writer.head, writer.key, writer.journal
+        self.log = settings.step_log(self) if settings.step_log else StepLog(writer)
         self.budget = Budget(settings.limits, self.head)
         # The interrupts that are open if the run pauses now, by id.
         self._interrupts: dict[str, OpenInterrupt] = {}
@@ -109,9 +114,9 @@ class Run:
             return False
         if self._unanswered is None:
             self._unanswered = defaultdict(list)
-            answered = {place for path in self.head.answered for place in _enclosing(path)}
+            answered = {place for path in self.head.answered for place in enclosing(path)}
             for interrupt in self.head.open_interrupts():
-                for place in set(_enclosing(interrupt.path)) - answered:
+                for place in set(enclosing(interrupt.path)) - answered:
                     self._unanswered[place].append(interrupt)
         waiting = self._unanswered.get(path, ())
         self._interrupts.update((interrupt.id, interrupt) for interrupt in waiting)
@@ -123,7 +128,8 @@ def is_within(path: str, outer: str) -> bool:
     return path == outer or path.startswith(f"{outer}/")
 
 
-def _enclosing(path: str) -> Iterator[str]:
+def enclosing(path: str) -> Iterator[str]:
+    """`path`, and then each place around it, outwards."""
     while path:
         yield path
         path = path.rpartition("/")[0]

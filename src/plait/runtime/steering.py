@@ -20,6 +20,8 @@ async def new_steering(scope: Scope, model_key: str, seen: int) -> list[Content]
     if not scope.actor.shares_history:
         return []
     run, step = scope.run, _Steering(scope, f"before {model_key}", seen)
+    if run.log.is_replay:
+        return await step.run() if run.log.has(step.path) else []
     # A call that has its reply had none. Most have none, and then nothing needs to be stored.
     if step.is_done or (
         model_key not in run.journal.at(scope.path)
@@ -40,6 +42,7 @@ async def _waiting(run: Run) -> list[str]:
 
 
 class _Steering(Step[list[Content]]):
+    kind = "steering"
     has_effects = True
     bounded = False
 
@@ -71,3 +74,10 @@ class _Steering(Step[list[Content]]):
                     )
                 )
         return steering_of(run)[self._seen :]
+
+    def on_stored(self, result: list[Content]) -> None:
+        # In a replay, nothing has put them there.
+        run = self.scope.run
+        for number, message in enumerate(result, self._seen):
+            if str(number) not in run.journal.at(_PATH):
+                run.journal.put(_PATH, str(number), run.writer.codec.encode(message, "The message"))

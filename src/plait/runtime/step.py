@@ -13,7 +13,8 @@ from typing import Any, Generic, TypeVar, final
 
 from plait.errors import Blocked, StateError
 from plait.runtime.context import Paused, Scope
-from plait.runtime.failures import cause_of, contained, is_failure
+from plait.runtime.failures import Replayed, cause_of, contained, error_record, is_failure
+from plait.sessions.codec import Codec
 
 T = TypeVar("T")
 
@@ -24,6 +25,8 @@ GRACE_SECONDS = 30.0
 class Step(ABC, Generic[T]):
     """Subclass this and write `act`. Its result must be storable, and not `None`."""
 
+    # What a replay calls it.
+    kind = "step"
     # A step with effects begins only after a commit, is committed before the run goes on, and may finish
     # when a parallel node fails. Any other shares the next commit, and is done anew if its node fails.
     has_effects = False
@@ -31,6 +34,12 @@ class Step(ABC, Generic[T]):
     what = "The result"
     # Whether the result is held to the size that one value may have.
     bounded = True
+    # A replay gives a step its recorded result, unless the step only runs the graph's own code. With live
+    # models, one that only reads may also act, where the recording has no result for it.
+    runs_in_replay = False
+    is_read_only = False
+    # The `seq` of the event that reports the call, by which its input can be looked up.
+    start_seq: int | None = None
 
     def __init__(self, scope: Scope, key: str) -> None:
         self.scope, self.key = scope, key
@@ -43,6 +52,14 @@ class Step(ABC, Generic[T]):
     @property
     def is_done(self) -> bool:
         return self.key in self.scope.run.journal.at(self.scope.path)
+
+    @property
+    def codec(self) -> Codec:
+        return self.scope.values.codec
+
+    def input(self, *args: Any) -> Any:
+        """What `act` is asked to do with these arguments, as storable data. A replay compares it."""
+        return None
 
     @abstractmethod
     async def act(self, *args: Any) -> Any:
@@ -86,6 +103,7 @@ class Step(ABC, Generic[T]):
     async def call(self, *args: Any) -> Any:
         """`act`, provided that this process still has the session."""
         run = self.scope.run
+        await run.log.calling(self, self.input(*args), self.scope.actor.speaker, self.start_seq)
         if self.has_effects:
             await run.writer.commit()
         # Checked after that commit too, during which the process may have been frozen.
@@ -95,7 +113,32 @@ class Step(ABC, Generic[T]):
             return await self.act(*args)
 
     async def _execute(self) -> None:
-        run, error = self.scope.run, None
+        run, last = self.scope.run, None
+        try:
+            result, error = await self._perform()
+        except Replayed as replayed:
+            result, error = replayed.result, replayed.error
+            if error and replayed.halts:
+                last = result
+                run.halt(self.path, error)
+        # A lost lease, a spent budget and a pause are never a step's result, even if its code caught them.
+        if run.writer.failure:
+            raise run.writer.failure
+        if halt := run.halted_within(self.path):
+            if (last := last or self.on_halt()) is not None:
+                await self._store(last)
+            run.log.failed(self.path, error_record(halt), halts=True)
+            raise error if error and cause_of(error) is halt else halt
+        if self.scope.attempt.is_paused and run.interrupts_within(self.path):
+            raise Paused
+        try:
+            await self._store(self.on_error(error) if error else result)
+        except Exception as failure:
+            run.log.failed(self.path, error_record(failure), halts=False)
+            raise
+
+    async def _perform(self) -> tuple[Any, Exception | None]:
+        result, error = None, None
         try:
             with contained:
                 result = await self.perform()
@@ -104,17 +147,9 @@ class Step(ABC, Generic[T]):
                 raise
             error = raised
             if isinstance(cause := cause_of(error), Blocked):
-                run.halt(self.path, cause)
-        # A lost lease, a spent budget and a pause are never a step's result, even if its code caught them.
-        if run.writer.failure:
-            raise run.writer.failure
-        if halt := run.halted_within(self.path):
-            if (last := self.on_halt()) is not None:
-                await self._store(last)
-            raise error if error and cause_of(error) is halt else halt
-        if self.scope.attempt.is_paused and run.interrupts_within(self.path):
-            raise Paused
-        await self._store(self.on_error(error) if error else result)
+                self.scope.run.halt(self.path, cause)
+        self.scope.run.log.performed(self)
+        return result, error
 
     async def _store(self, result: T) -> None:
         run = self.scope.run
@@ -122,6 +157,7 @@ class Step(ABC, Generic[T]):
             self.scope.save(self.key, result, self.what, bounded=self.bounded)
         except StateError as error:
             self.scope.save(self.key, result := self.on_unstorable(error), self.what)
+        run.log.stored(self.path, run.journal.at(self.scope.path)[self.key])
         self.on_stored(result)
         run.note_progress()
         if self.has_effects:
@@ -135,21 +171,32 @@ class _Call(Step[list[Any]]):
 
     bounded = False
 
-    def __init__(
-        self, scope: Scope, key: str, action: Callable[[], Awaitable[Any]], has_effects: bool
-    ) -> None:
+    def __init__(self, scope: Scope, key: str, action: Callable[[], Awaitable[Any]], given: Any) -> None:
         super().__init__(scope, key)
-        self._action, self.has_effects = action, has_effects
+        self._action, self._given = action, given
+
+    def input(self, *args: Any) -> Any:
+        return self._given
 
     async def act(self, *args: Any) -> list[Any]:
         return [await self._action()]
 
 
 async def call_step(
-    scope: Scope, key: str, action: Callable[[], Awaitable[T]], *, has_effects: bool = False
+    scope: Scope,
+    key: str,
+    action: Callable[[], Awaitable[T]],
+    given: Any = None,
+    *,
+    has_effects: bool = False,
 ) -> T:
-    """The result of `action`, which may be `None`, as the step `key` of `scope`."""
-    result: T = (await _Call(scope, key, action, has_effects).run())[0]
+    """The result of `action`, which may be `None`, as the step `key` of `scope`. `given` is its input.
+
+    The key's first word is the step's kind.
+    """
+    step = _Call(scope, key, action, given)
+    step.kind, step.has_effects = key.partition(" ")[0], has_effects
+    result: T = (await step.run())[0]
     return result
 
 

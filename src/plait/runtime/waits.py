@@ -49,6 +49,7 @@ def _seconds(duration: object, what: str) -> float:
 class _Wait(Step[dict[str, Any]]):
     """Ends at `until`, or with the signal `name`. Whoever wakes the run only has it look again."""
 
+    kind = "wait"
     has_effects = True
 
     def __init__(
@@ -70,6 +71,9 @@ class _Wait(Step[dict[str, Any]]):
         elif self._until is not None:
             self.scope.save(f"{self.key} until", self._until, "The time")
         return await super().perform()
+
+    def input(self, *args: Any) -> Any:
+        return self._name or "sleep"
 
     async def act(self, *args: Any) -> dict[str, Any]:
         run = self.scope.run

@@ -55,6 +55,8 @@ class OpenInterrupt(Interrupt):
     author: str
     branch: str | None = None
     tool: str | None = None
+    # Its place in the step log.
+    log_path: str | None = None
     signal: str | None = None
     # The seconds between reminders, when `on_interrupt` is next due, how often it has been tried for that, and
     # how often it has succeeded.
@@ -105,6 +107,9 @@ class Head:
     error: str | None = None
     # How often the run was taken over after a crash without finishing any step in between.
     takeovers: int = 0
+    # Whether the turn's steps go in the step log, and how many records that has had.
+    recorded: bool = False
+    log_records: int = 0
     # How often due work was refused, as after a deploy, and when it is tried next.
     retries: int = 0
     retry_at: float = 0.0
@@ -128,7 +133,7 @@ class Head:
     def begin_turn(self, invocation_id: str | None = None) -> None:
         self.invocation_id, self.nonce = invocation_id or new_id(), new_id()
         self.tokens, self.model_calls, self.questions, self.answered, self.error = {}, 0, {}, [], None
-        self.turn_format, self.takeovers, self.dollars = FORMAT, 0, 0.0
+        self.turn_format, self.takeovers, self.dollars, self.recorded = FORMAT, 0, 0.0, False
 
     def dump(self) -> bytes:
         return pack(self)

@@ -17,6 +17,7 @@ from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.sessions.records import JOIN, SENDS, TRIGGER, Record, record_name, stored_records
 from plait.sessions.session import Step
 from plait.sessions.snapshot import Snapshot
+from plait.sessions.step_log import prune_log
 from plait.sessions.values import Values
 from plait.sessions.writer import SessionWriter
 from plait.storage.base import SessionKey, Storage
@@ -139,7 +140,10 @@ async def prune(writer: SessionWriter, keep: int) -> int:
     await live.fetch(storage, key, [writer.head.state, *kept, *(tree for _, _, tree in writer.journal)])
     for after in range(0, writer.event_count, _EVENTS_PER_READ):
         await live.fetch(storage, key, map(unpack, await storage.events(key, after, _EVENTS_PER_READ)))
+    oldest = unpack((await storage.get(key, [names[-keep]]))[names[-keep]])
+    # A turn's first checkpoint comes just after its message, and the log of that turn is still wanted.
+    log = await prune_log(storage, key, oldest["events"] - (oldest["metadata"]["step"] <= 0), live)
     stored = await storage.names(key, blobs.PREFIX)
-    writer.delete(old + [name for name in stored if name.removeprefix(blobs.PREFIX) not in live.trees])
+    writer.delete(old + log + [name for name in stored if name.removeprefix(blobs.PREFIX) not in live.trees])
     writer.head.epoch = new_id()
     return len(old)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
-from plait.errors import InvalidArgument, SessionBusy, SessionNotFound, StorageError
+from plait.errors import InvalidArgument, SessionBusy, SessionNotFound, StorageError, check_count
 from plait.events import Event, new_id
+from plait.models import LlmRequest
 from plait.sessions import history
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs, Tree, unpack
@@ -17,6 +18,7 @@ from plait.sessions.head import INBOX, Head, check_id, session_key
 from plait.sessions.leases import Leases, not_found
 from plait.sessions.schedule_records import SCHEDULES, schedules_key, session_prefix
 from plait.sessions.session import Session, SessionPage, SessionStatus, Step, summary
+from plait.sessions.step_log import read_request
 from plait.sessions.writer import SessionWriter
 from plait.storage.base import Query, SessionKey, SessionRow, Storage
 from plait.storage.in_memory import InMemoryStorage
@@ -86,6 +88,23 @@ class SessionService:
             if await self._storage.read(key):
                 raise
             return []
+
+    async def get_request(self, *, app_name: str, user_id: str, session_id: str, seq: int) -> LlmRequest:
+        """The whole request that was sent in the model call whose start event has this `seq`.
+
+        It may hold private notes. Raises `InvalidArgument` if there is none, or it was not kept.
+        """
+        key = session_key(app_name, user_id, session_id)
+        check_count("seq", seq)
+        request = await self._read_whole(
+            key, lambda row: read_request(self._storage, row, seq, Codec(Allowlist(), Blobs()))
+        )
+        if request is None:
+            raise InvalidArgument(
+                f"Session {session_id!r} has no request for event {seq}. That is not the start of a model call, or "
+                "it was pruned, copied by a fork, or run with record=False or by an earlier release."
+            )
+        return request
 
     async def list_sessions(
         self,
@@ -303,6 +322,13 @@ class SessionService:
 def leases_of(service: SessionService) -> Leases:
     """What the runtime takes a service's sessions with."""
     return service._leases
+
+
+async def read_whole(
+    service: SessionService, key: SessionKey, read: Callable[[SessionRow], Awaitable[T]]
+) -> T:
+    """Call `read` on a session without its lease, and again if it was pruned meanwhile."""
+    return await service._read_whole(key, read)
 
 
 def _query(app_name: str | None, user_id: str | None) -> Query:

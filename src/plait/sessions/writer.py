@@ -19,6 +19,7 @@ from plait.sessions.cache import SessionCache
 from plait.sessions.codec import Codec
 from plait.sessions.head import Head
 from plait.sessions.marks import DUE, marks_for
+from plait.sessions.step_log import log_record
 from plait.storage.base import Batch, Lease, SessionRow, Storage
 
 Durability = Literal["sync", "async", "exit"]
@@ -50,6 +51,7 @@ class SessionWriter:
         self.loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self.loop.create_future()
         self._batch, self._status = Batch(), row.status
+        self._log: list[Tree] = []
         self._durability: Durability = "sync"
         self._deliver: Callable[[Item], None] = lambda item: None
         self._on_stop: Callable[[], None] = lambda: None
@@ -137,6 +139,10 @@ class SessionWriter:
     def put(self, name: str, data: bytes) -> None:
         """Store a record with the next commit."""
         self._batch.puts[name] = data
+
+    def log(self, entry: Tree) -> None:
+        """Add an entry to the step log with the next commit."""
+        self._log.append(entry)
 
     def delete(self, names: Iterable[str]) -> None:
         """Delete records with the next commit."""
@@ -297,6 +303,11 @@ class SessionWriter:
         self._due = None
         batch, self._batch = self._batch, Batch()
         self._in_flight, self._held = self._held, []
+        if self._log:
+            self.head.log_records += 1
+            name, data = log_record(self.event_count, self.head.log_records, self._log)
+            batch.puts[name] = data
+            self._log = []
         blobs = self.cache.blobs
         batch.puts |= blobs.unsaved
         blobs.unsaved = {}

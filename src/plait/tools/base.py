@@ -24,6 +24,7 @@ class BaseTool(ABC):
     It may be a function from a call's arguments, as a dict, to whether that call needs approval. `approvers`,
     `remind`, `deadline` and `default` are those of `interrupt`; naming approvers asks for approval too.
     The calls and results of a `private` tool are seen only by the model that made them, in that turn.
+    A `read_only` tool has no effects, so a replay with live models may run it.
     """
 
     name: str
@@ -35,8 +36,11 @@ class BaseTool(ABC):
     deadline: timedelta | None = None
     default: dict[str, Any] | None = None
     private: bool = False
+    read_only: bool = False
     # False for a tool that never reads `ctx.session`, which saves loading the session's events.
     reads_session: bool = True
+    # True for Plait's own tools that only run the graph's code, such as an agent.
+    _runs_in_replay = False
 
     def check(self, args: dict[str, Any]) -> None:
         """Raise `ToolError` if `args` don't fit the tool. Runs before a person is asked to approve."""

@@ -36,6 +36,7 @@ class FunctionTool(BaseTool):
         name: str | None = None,
         description: str | None = None,
         require_approval: Approval = False,
+        read_only: bool = False,
         **terms: Unpack[Terms],
     ) -> None:
         if not callable(func):
@@ -52,7 +53,7 @@ class FunctionTool(BaseTool):
             )
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise InvalidArgument(f"Tool {self.name!r} is a generator. Make it return its result.")
-        self.require_approval = require_approval
+        self.require_approval, self.read_only = require_approval, read_only
         set_approval_terms(self, terms)
         self._context_names: list[str] = []
         self._names: dict[str, str] = {}

@@ -88,11 +88,15 @@ async def recalled_text(scope: Scope, query: str) -> str:
 
 
 class _Recall(Step[list[dict[str, Any]]]):
+    kind = "recall"
     what = "What was recalled"
 
     def __init__(self, scope: Scope, query: str) -> None:
         super().__init__(scope, "recalled")
         self._query = query
+
+    def input(self, *args: Any) -> Any:
+        return self._query
 
     async def act(self, *args: Any) -> list[dict[str, Any]]:
         return notes(await direct_memory(self.scope).search(self._query, top_k=RECALL_COUNT))

@@ -64,6 +64,7 @@ class CodeNode(Node):
 
 
 class _Script(Step[dict[str, Any]]):
+    kind = "script"
     has_effects = True
     what = "The script's output"
 
@@ -83,6 +84,9 @@ class _Script(Step[dict[str, Any]]):
             shown = f" Its {stream} ends with:\n{output.strip()[-_OUTPUT_SHOWN:]}" if output.strip() else ""
             raise CodeExecutionError(f"The script {ending}.{shown}")
         return {"stdout": result.stdout, "stderr": result.stderr, "exit_code": result.exit_code}
+
+    def input(self, *args: Any) -> Any:
+        return {"language": self._node.language, "code": self._node.code, "stdin": args[0]}
 
     async def act(self, *args: Any) -> Any:
         return await self._node.executor.execute(self._node.code, self._node.language, *args)

@@ -26,7 +26,7 @@ class KnowledgeNode(Node):
     async def run(self, call: NodeCall) -> Any:
         query = self.query if isinstance(self.query, str) else await resolve(self.query(call.state))
         search = partial(self.tool.search, query, call.scope.run.key.user_id)
-        passages = await call_step(call.scope, "passages", search)
+        passages = await call_step(call.scope, "search", search, str(query))
         text = "\n\n".join(_cite(number, passage) for number, passage in enumerate(passages, 1))
         found = {"documents": passages}
         return answered(call.name, text, found, found)

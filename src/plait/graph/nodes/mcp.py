@@ -9,6 +9,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from plait.agents import prompts
 from plait.agents.tool_call import WITHHELD, ToolStep
+from plait.agents.toolbox import RecordedTool
 from plait.errors import GraphError, InvalidArgument, StateError, ToolError, describe, suggest
 from plait.events import ExecutionPhase
 from plait.graph.nodes.base import Node, NodeCall, answered
@@ -17,6 +18,7 @@ from plait.runtime.context import Scope
 from plait.schemas import Mismatch, Schema
 from plait.sessions.keys import STATE_KEY_NODE_RESPONSES
 from plait.tools import BaseTool, BaseToolset, MCPToolset
+from plait.tools.mcp.listing import model_names
 from plait.types import FunctionCall
 
 _ANY_JSON = Schema({})
@@ -83,6 +85,8 @@ class _McpCall(ToolStep[list[Any]]):
         self._toolset, self._has_both = toolset, False
 
     async def find_tool(self, name: str) -> BaseTool:
+        if self.scope.run.log.is_replay:
+            return RecordedTool(model_names([name], self._toolset._prefix)[name], "", {})
         return await self._toolset.get_tool(name)
 
     def checked(self, tool: BaseTool, args: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,83 @@
+"""The fields of a recording's file. Values are in the form of `plait.evals.values`."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from plait.events import Outcome
+from plait.types import UsageMetadata
+
+FORMAT = "plait recording"
+VERSION = 1
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Error(_Part):
+    classes: list[str]
+    text: Any
+    attributes: dict[str, Any]
+
+
+class Request(_Part):
+    """What differs from the last request of the same speaker."""
+
+    speaker: str
+    settings: dict[str, Any] = Field(default_factory=dict)
+    messages: list[Any]
+
+
+class RecordedStep(_Part):
+    """A step as it last ran. One that was `called` has neither a result nor an error if it never ended."""
+
+    path: str
+    kind: str = ""
+    called: bool = False
+    input: Any = None
+    request: Request | None = None
+    result: Any = None
+    error: Error | None = None
+    # Whether the error ended the whole run.
+    halts: bool = False
+    # Whether its node failed afterwards, so that a replay, which takes only the last attempt, may not come to it.
+    optional: bool = False
+
+
+class Failure(_Part):
+    """A node's last failure, and whether its error handler was given that."""
+
+    error: Error
+    handled: bool
+
+
+class Turn(_Part):
+    """A turn with no `message` is one whose input was blocked. One that is `skipped` says why it has no steps."""
+
+    invocation_id: str
+    message: Any = None
+    skipped: str | None = None
+    status: Outcome = "stalled"
+    text: Any = ""
+    error_code: str | None = None
+    error: Any = None
+    usage: UsageMetadata = Field(default_factory=UsageMetadata)
+    nonce: str = ""
+    has_memory: bool = False
+    # How often it was resumed after it failed.
+    resumes: int = 0
+    # Its starting state, unless the turn before completed. Lists are given as changes to the last such state's.
+    state: dict[str, Any] | None = None
+    state_lists: dict[str, list[Any]] = Field(default_factory=dict)
+    # Each node that began, by its path, and whether it finished.
+    nodes: dict[str, bool] = Field(default_factory=dict)
+    failures: dict[str, Failure] = Field(default_factory=dict)
+    steps: list[RecordedStep] = Field(default_factory=list)
+
+
+class RecordingFile(_Part):
+    app_name: str
+    user_id: str
+    session_id: str
+    turns: list[Turn]

@@ -1,0 +1,162 @@
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from plait.agents import LlmAgent
+from plait.errors import RunFailed
+from plait.evals import Recording, replay
+from plait.events import ModelExecutionMetadata
+from plait.graph import StateGraph, interrupt
+from plait.middleware import Redact
+from plait.testing import Clock, ScriptedModel, tool_call
+from plait.tools import FunctionTool
+from tests.support.graphs import IDS, App, agent_of, chain, link
+
+
+def never(*_):
+    raise AssertionError("A replay called out.")
+
+
+def desk(replies=never, pay=never, instruction="Be kind."):
+    def refund(euros: int):
+        return pay(euros)
+
+    tools = [FunctionTool(refund, require_approval=True)]
+    return LlmAgent("desk", model=ScriptedModel(replies), instruction=instruction, tools=tools)
+
+
+async def recording_of(app, tmp_path):
+    (await Recording.of(app.service, app_name="app", **IDS)).save(tmp_path / "r.json")
+    return Recording.load(tmp_path / "r.json")
+
+
+@pytest.fixture
+async def refunded():
+    app = App(
+        desk(["Hello.", tool_call("refund", euros=90), "Refunded."], lambda euros: "paid by 4417"),
+        middleware=[Redact(r"\d{4}")],
+    )
+    await app.run("Hi")
+    [asked] = (await app.send("My boots leak.")).questions
+    await app.answer(asked, {"status": "approved", "args": {"euros": 45}})
+    return app
+
+
+async def test_replay_gives_the_same_answers_and_state_and_calls_nothing(refunded, tmp_path):
+    report = await replay(desk(), await recording_of(refunded, tmp_path), middleware=[Redact(r"\d{4}")])
+    assert report.ok, str(report)
+    assert [result.text for result in report.results] == ["Hello.", "Refunded."]
+    assert report.results[-1].state == await refunded.state()
+
+
+async def test_changed_instruction_is_found_at_its_model_call_unless_it_is_ignored(refunded, tmp_path):
+    recording = await recording_of(refunded, tmp_path)
+    report = await replay(desk(instruction="Be curt."), recording)
+    assert (report.ok, report.divergence.turn, report.divergence.path) == (
+        False,
+        1,
+        "/1/desk/@0:desk/@0:desk/model 0",
+    )
+    assert "-instruction: Be kind.\n+instruction: Be curt." in report.divergence.diff
+    assert (await replay(desk(instruction="Be curt."), recording, ignore=["kind|curt"])).ok
+
+
+async def test_what_if_reuses_a_matching_call_and_stops_at_any_other(refunded, tmp_path):
+    recording = await recording_of(refunded, tmp_path)
+    same = await replay(desk(["Hey.", tool_call("refund", euros=90), "Done."]), recording, live_models=True)
+    assert (same.ok, same.results[-1].text) == (True, "Done.")
+    other = await replay(desk(["Hey.", tool_call("refund", euros=91)]), recording, live_models=True)
+    assert "+  euros: 91" in other.divergence.diff
+
+
+async def test_request_of_each_model_call_is_the_one_that_was_sent(refunded):
+    events = (await refunded.session()).events
+    starts = [
+        it.seq for it in events if (call := ModelExecutionMetadata.from_event(it)) and call.phase == "start"
+    ]
+    stored = [await refunded.service.get_request(app_name="app", **IDS, seq=seq) for seq in starts]
+    assert stored == refunded.runner.agent.model.requests
+
+
+async def test_changed_route_is_found_at_the_node_that_it_leads_to(tmp_path):
+    def graph(to):
+        async def step(state):
+            pass
+
+        built = StateGraph().add_node("triage", step).add_node("billing", step).add_node("shipping", step)
+        return built.set_entry_point("triage").add_conditional_edges("triage", lambda state: to)
+
+    await (app := App(graph("billing"))).run()
+    report = await replay(agent_of(graph("shipping")), await recording_of(app, tmp_path))
+    assert (report.divergence.path, report.divergence.what) == ("/2/shipping", "The route differs.")
+
+
+async def test_failure_cancel_timeout_and_waits_end_as_they_were_recorded(tmp_path):
+    began, effects = asyncio.Event(), []
+
+    async def hang():
+        began.set()
+        await asyncio.Event().wait()
+
+    async def work(state, ctx):
+        match state["user_input"]:
+            case "fail":
+                await ctx.once("call", lambda: effects.append(1) or {}["key"])
+            case "cancel" | "time out":
+                await ctx.once("call", hang)
+            case "wait":
+                await ctx.sleep(timedelta(days=7))
+                return {"last_response": await ctx.wait_for("paid")}
+            case "ask":
+                interrupt("Sure?")
+        return None
+
+    async def give_up(state, error):
+        if state["user_input"] == "fail":
+            raise error.error
+        return {"last_response": "Too slow."}
+
+    graph = link(StateGraph().add_node("work", work, timeout=1, error_handler=give_up), "work")
+    app = App(graph)
+    with pytest.raises(RunFailed):
+        await app.run("fail")
+    running = asyncio.create_task(app.run("cancel"))
+    await began.wait()
+    await app.runner.cancel_run_async(**IDS)
+    await running
+    await app.run("time out")
+    with Clock() as clock:
+        await app.run("wait")
+        await app.runner.signal("paid", "Paid.", **IDS)
+        clock.advance(days=7)
+        await app.runner.run_due()
+    await app.run("ask")
+    report = await replay(agent_of(graph), await recording_of(app, tmp_path))
+    assert report.ok, str(report)
+    assert [(result.status, result.text) for result in report.results] == [
+        ("failed", ""),
+        ("cancelled", ""),
+        ("completed", "Too slow."),
+        ("completed", "Paid."),
+        ("paused", ""),
+    ]
+    assert effects == [1]
+
+
+async def test_pruned_turns_are_named_and_a_replay_of_nothing_is_no_match(tmp_path):
+    async def count(state):
+        return {"last_response": str(len(state["messages"]))}
+
+    app = App(chain(count))
+    for _ in range(3):
+        await app.run()
+    await app.service.prune(keep_steps=2)
+    report = await replay(app.runner.agent, await recording_of(app, tmp_path))
+    assert (report.ok, list(report.skipped), [result.text for result in report.results]) == (
+        True,
+        [1, 2],
+        ["3"],
+    )
+    await (app := App(chain(count), record=False)).run()
+    assert not (await replay(app.runner.agent, await recording_of(app, tmp_path))).ok
