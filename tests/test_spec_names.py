@@ -15,6 +15,7 @@ from langchain_core.vectorstores import InMemoryVectorStore
 from pydantic import BaseModel
 from typing_extensions import Annotated  # noqa: UP035
 
+from plait import agents
 from plait.agents import BaseAgent, LlmAgent
 from plait.code_executors import BaseCodeExecutor, ContainerCodeExecutor, UnsafeLocalCodeExecutor
 from plait.context import InvocationContext
@@ -54,11 +55,13 @@ from plait.graph import (
 )
 from plait.knowledge import LangchainKnowledgeSearchTool
 from plait.memory import MemoryStore
-from plait.models import OpenAIModel
+from plait.models import LLMModel, OpenAIModel
 from plait.runners import Runner
 from plait.sessions import InMemorySessionService, RedisSessionService, SqlSessionService
 from plait.testing import ScriptedModel, tool_call
 from plait.tools import (
+    AgentTool,
+    BaseToolSet,
     FunctionTool,
     McpStdioServerParameters,
     MCPToolset,
@@ -67,7 +70,7 @@ from plait.tools import (
     StreamableHTTPConnectionParams,
 )
 from plait.types import Content, FunctionResponse, GenerateContentConfig, Part
-from tests.support.graphs import link, texts
+from tests.support.graphs import App, link, texts
 from tests.support.mcp_servers import SDK_SERVER, listening
 from tests.support.model_server import Http, ModelServer, Reply, call
 from tests.support.servers import free_port
@@ -605,3 +608,48 @@ async def test_memory_store_binds_an_agent(tmp_path):
     with pytest.raises(ValueError, match="start_agent_session"):
         await found(include_shared=True)
     await store.close()
+
+
+async def test_sub_agent_transfers_to_a_peer_only_if_it_is_allowed_to():
+    def agent(name, *replies, **options):
+        model: LLMModel = ScriptedModel(list(replies))
+        return LlmAgent(name=name, model=model, **options)
+
+    def offered(agent):
+        return agent.model.requests[0].tools[0].parameters["properties"]["agent_name"]["enum"]
+
+    loans = agent(
+        "loans", tool_call("transfer_to_agent", agent_name="fines"), disallow_transfer_to_peers=False
+    )
+    fines = agent("fines", "You owe 2.")
+    desk = agent("desk", tool_call("transfer_to_agent", agent_name="loans"), sub_agents=[loans, fines])
+    assert (await App(desk).run()).text == "You owe 2."
+    assert (offered(loans), offered(fines)) == (["fines", "desk"], ["desk"])
+
+
+async def test_toolset_chooses_by_the_context_and_a_prefixed_key_warns():
+    class Shelves(BaseToolSet):
+        def initialize(self):
+            super().initialize()
+            self.tools = {"staff": [AgentTool(agent=LlmAgent(name="archive", model=ScriptedModel([])))]}
+
+        async def get_tools(self, invocation_context: agents.InvocationContext | None = None):
+            return self.tools[invocation_context.session.state["user:role"]]
+
+    (shelves := Shelves()).initialize()
+    app = App(desk := LlmAgent(name="desk", model=ScriptedModel(["Hello."]), tools=[shelves]))
+    with pytest.warns(UserWarning, match="'user:role' is not shared between sessions"):
+        await app.service.create_session(
+            app_name="app", user_id="u", session_id="s", state={"user:role": "staff"}
+        )
+    await app.run()
+    assert [tool.name for tool in desk.model.requests[0].tools] == ["archive"]
+
+
+async def test_writing_a_prefixed_key_in_a_run_warns():
+    def count_visit(tool_context):
+        tool_context.state["app:visits"] = 1
+
+    model = ScriptedModel([tool_call("count_visit"), "Counted."])
+    with pytest.warns(UserWarning, match="'app:visits' is not shared between sessions"):
+        await App(LlmAgent(name="desk", model=model, tools=[count_visit])).run()

@@ -4,17 +4,23 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.agents import history
 from plait.context.invocation import InvocationContext, context_for, scope_of
 from plait.context.once import add_messages
-from plait.errors import GraphError, InvalidArgument, PlaitError, suggest
+from plait.errors import GraphError, InvalidArgument, LimitExceeded, PlaitError, suggest
 from plait.events import USER, Event
 from plait.runtime.context import Reported, Scope, unfinished_messages
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools import BaseToolset
 from plait.types import Content, Part, as_content
+
+if TYPE_CHECKING:
+    from plait.agents.agent_tool import AgentTool
+
+# How many agents may run within each other, by whatever means. An `LlmAgent` counts as two.
+MAX_NESTING = 200
 
 
 @dataclass(slots=True)
@@ -83,6 +89,22 @@ class BaseAgent:
                 )
             setattr(self, key, value)
 
+    def as_tool(
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        input_schema: Any = None,
+        require_approval: bool = False,
+    ) -> "AgentTool":
+        """This agent as a tool. It sees the call's arguments, and none of the caller's history, state or memory.
+
+        The one argument is `request`, unless `input_schema`, a pydantic model or a JSON Schema, names others.
+        """
+        from plait.agents.agent_tool import AgentTool
+
+        options = {"input_schema": input_schema, "require_approval": require_approval}
+        return AgentTool(self, name=name, description=description, **options)
+
     def _run_async_impl(self, ctx: InvocationContext) -> AsyncGenerator[Event, None]:
         """Do the agent's work, and yield its events. The text of the last whole one is its answer."""
         raise InvalidArgument(f"Agent {self.name!r} does nothing: its class must define _run_async_impl.")
@@ -112,11 +134,17 @@ class BaseAgent:
 
     def _scope_within(self, caller: Scope, **changes: Any) -> Scope:
         segment = f"@{caller.count(f'agent {self.name}')}:{self.name}"
+        if caller.path.count("/@") >= MAX_NESTING:
+            error = LimitExceeded(
+                f"Agent {self.name!r} would run within {MAX_NESTING} others. End the recursion."
+            )
+            raise caller.run.halt(caller.path, error)
         outer = caller.actor
         branch = f"{outer.branch}.{self.name}" if outer.branch else self.name
+        agent_id = outer.memory_prefix + self.name
         own: dict[str, Any] = {
             "author": self.name,
-            "agent_id": outer.memory_prefix + self.name,
+            "agent_id": outer.call.own_id(agent_id) if outer.call else agent_id,
             "branch": branch,
         }
         caller.attempt.keep_steps()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from plait.agents.agent_tool import toolsets_within
 from plait.agents.base import AgentResult, BaseAgent
 from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
@@ -24,8 +25,8 @@ class LlmAgent(BaseAgent):
     """A model with an instruction and tools. `{key}` in the instruction is filled from the state.
 
     With `sub_agents`, it gets a `transfer_to_agent` tool, and the agent that it picks answers in its
-    place. A sub-agent may transfer back unless `disallow_transfer_to_parent`. The other options are
-    those of `StateGraph.add_llm_node`.
+    place. A sub-agent may transfer back unless `disallow_transfer_to_parent`, and to its parent's other
+    sub-agents if `disallow_transfer_to_peers` is false. The other options are those of `StateGraph.add_llm_node`.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class LlmAgent(BaseAgent):
         output_schema: Any = None,
         disallow_transfer_to_parent: bool = False,
         *,
+        disallow_transfer_to_peers: bool = True,
         tool_parallel: bool = False,
         max_tool_iterations: int = DEFAULT_TOOL_ITERATIONS,
         history_limit: int | None = None,
@@ -50,6 +52,7 @@ class LlmAgent(BaseAgent):
     ) -> None:
         super().__init__(name, description, sub_agents=sub_agents)
         self.disallow_transfer_to_parent = disallow_transfer_to_parent
+        self.disallow_transfer_to_peers = disallow_transfer_to_peers
         try:
             self._loop = ToolLoop(
                 model=model,
@@ -96,7 +99,9 @@ class LlmAgent(BaseAgent):
                 result.writes[:0] = scope.state.writes()
                 return result
             parents = [] if agent.disallow_transfer_to_parent else chain[-2:-1]
-            targets = {target.name: target for target in (*agent.sub_agents, *parents)}
+            siblings = [] if agent.disallow_transfer_to_peers or agent is self else chain[-2].sub_agents
+            peers = [sibling for sibling in siblings if sibling is not agent]
+            targets = {target.name: target for target in (*peers, *agent.sub_agents, *parents)}
             reply = await agent._loop.run(inner, _Transfer(targets) if targets else None)
             messages += reply.messages
             scope.state.extend(inner.state.writes())
@@ -114,7 +119,8 @@ class LlmAgent(BaseAgent):
             if name not in targets:
                 raise GraphError(f"Agent {agent.name!r} transferred to {name!r}, which it no longer has.")
             inner.emit(Event(actions=EventActions(transfer_to_agent=name)), "transferred")
-            chain = chain[:-1] if targets[name] in parents else [*chain, targets[name]]
+            above = chain[:-1] if targets[name] in (*parents, *peers) else chain
+            chain = above if targets[name] in parents else [*above, targets[name]]
             visited.append(name)
         # So that a resume asks for the last decision again, and doesn't only replay the circle.
         scope.attempt.discard_on_retry(reply.last_round)
@@ -129,7 +135,7 @@ class LlmAgent(BaseAgent):
         yield from super()._output_keys()
 
     def _toolsets(self) -> Iterator[BaseToolset]:
-        yield from self._loop.toolsets
+        yield from (*self._loop.toolsets, *toolsets_within(self._loop.tools))
         yield from super()._toolsets()
 
 

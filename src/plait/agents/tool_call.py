@@ -31,7 +31,7 @@ from plait.types import Content, FunctionCall, FunctionResponse, Part
 T = TypeVar("T")
 
 _APPROVAL = "approval"
-_NO_RESULT = "This call was interrupted before it gave a result. It may or may not have taken effect."
+NO_RESULT = "This call was interrupted before it gave a result. It may or may not have taken effect."
 WITHHELD = "The tool ran, but a middleware kept its result back."
 _OPTIONS = ["approved", "rejected"]
 
@@ -213,10 +213,11 @@ class ToolCall(ToolStep[_Result]):
 
     def __init__(self, request: FunctionCall, toolbox: Toolbox, parent: Scope, segment: str) -> None:
         place = parent.child(segment)
+        place.tool_call = request
         super().__init__(place, place, request)
         self._toolbox = toolbox
         self.is_private = toolbox.is_private(request.name)
-        self.response: dict[str, Any] = {"error": _NO_RESULT}
+        self.response: dict[str, Any] = {"error": NO_RESULT}
         self.failed = False
         self.writes: list[Write] = []
         self._files: list[Part] = []

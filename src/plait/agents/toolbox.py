@@ -1,11 +1,15 @@
 """The tools that a model is offered in one run of its loop."""
 
+import inspect
 import json
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
+from plait.agents.base import BaseAgent
 from plait.context import InvocationContext
+from plait.context.invocation import context_for
 from plait.errors import InvalidArgument, ToolError, suggest
 from plait.models import ToolDeclaration
 from plait.runtime.context import Scope
@@ -13,7 +17,10 @@ from plait.runtime.failures import contained
 from plait.runtime.step import call_step
 from plait.tools import BaseTool, BaseToolset, FunctionTool
 
-ToolLike = BaseTool | BaseToolset | Callable[..., Any]
+if TYPE_CHECKING:
+    from langchain_core.tools import BaseTool as LangChainBaseTool
+
+ToolLike = Union[BaseTool, BaseToolset, BaseAgent, Callable[..., Any], "LangChainBaseTool"]
 Tools = Iterable[ToolLike] | Mapping[str, ToolLike] | None
 
 
@@ -53,6 +60,8 @@ class Toolbox:
         return self._private.get(name, self.has_private)
 
     async def list_toolsets(self, scope: Scope) -> None:
+        self._scope = scope
+
         async def listing() -> str:
             # As one text, which is stored once for the session however often it is listed.
             return json.dumps([[tool.private, *_declared(tool)] for tool in (await self._list()).values()])
@@ -80,7 +89,9 @@ class Toolbox:
     async def _list(self) -> dict[str, BaseTool]:
         if self._listed is None:
             with contained:
-                offered = [tool for toolset in self._toolsets for tool in await toolset.get_tools()]
+                offered = [
+                    tool for toolset in self._toolsets for tool in await _tools_of(toolset, self._scope)
+                ]
             by_name([*self._tools.values(), *offered])
             self._listed = by_name(offered)
         return self._listed
@@ -88,18 +99,41 @@ class Toolbox:
 
 def as_tools(tools: Tools) -> list[BaseTool | BaseToolset]:
     """What a user gave as `tools=`."""
-    if isinstance(tools, BaseTool | BaseToolset | str) or callable(tools):
+    if isinstance(tools, BaseTool | BaseToolset | BaseAgent | str) or callable(tools) or _is_langchain(tools):
         raise InvalidArgument("tools must be a list of tools, or a dict of them by name.")
     named = tools.items() if isinstance(tools, Mapping) else [(None, tool) for tool in tools or ()]
     result: list[BaseTool | BaseToolset] = []
     for name, tool in named:
         if not isinstance(tool, BaseTool | BaseToolset):
-            tool = FunctionTool(tool, name=name)
+            tool = _as_tool(tool, name)
         elif isinstance(tool, BaseTool) and name not in (None, tool.name):
             tool = copy(tool)
             tool.name = str(name)
         result.append(tool)
     return result
+
+
+def _as_tool(tool: Any, name: str | None = None) -> BaseTool:
+    if isinstance(tool, BaseAgent):
+        return tool.as_tool(name)
+    if _is_langchain(tool):
+        from plait.tools.langchain import LangChainTool
+
+        return LangChainTool(tool, name=name)
+    return FunctionTool(tool, name=name)
+
+
+def _is_langchain(tool: object) -> bool:
+    # A tool can only be LangChain's if the program has imported that.
+    module = sys.modules.get("langchain_core.tools.base")
+    return module is not None and isinstance(tool, module.BaseTool)
+
+
+async def _tools_of(toolset: BaseToolset, scope: Scope) -> list[BaseTool]:
+    get_tools: Callable[..., Any] = toolset.get_tools
+    wants_context = "invocation_context" in inspect.signature(get_tools).parameters
+    offered = await (get_tools(invocation_context=await context_for(scope)) if wants_context else get_tools())
+    return [tool if isinstance(tool, BaseTool) else _as_tool(tool) for tool in offered]
 
 
 def by_name(tools: Iterable[BaseTool]) -> dict[str, BaseTool]:

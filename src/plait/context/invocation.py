@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 D = TypeVar("D", default=Any, covariant=True)
 T = TypeVar("T")
 
+STATE_KEY_ESCALATE = "cycle.escalate"
+
 
 class InvocationContext(Generic[D]):
     """Who and what a run is for, and its means to do something only once. `D` is the type of `deps`."""
@@ -64,6 +66,16 @@ class InvocationContext(Generic[D]):
         return self._scope.actor.branch
 
     @property
+    def function_call_id(self) -> str | None:
+        """In a tool, the id of the model's call."""
+        return self._scope.tool_call.id if self._scope.tool_call else None
+
+    @property
+    def actions(self) -> "Actions":
+        """Set `ctx.actions.escalate = True` to end the `CycleAgent` around this agent, once the agent has answered."""
+        return Actions(self.state)
+
+    @property
     def user_input(self) -> str:
         """The input of this node or agent."""
         return str(self.state.get(STATE_KEY_USER_INPUT, ""))
@@ -75,8 +87,13 @@ class InvocationContext(Generic[D]):
 
     @property
     def session(self) -> Session:
-        """The session with its state as of the last step, and its events so far but others' private ones."""
+        """The session with its state as of the last step, and its events so far but others' private ones.
+
+        Within an agent that runs as a tool, it has that agent's own state, and no events.
+        """
         scope, writer = self._scope, self._scope.run.writer
+        if scope.actor.call:
+            return replace(summary(writer.row, writer.head), status="running", state=scope.state.snapshot())
         events, answers = [], None
         for event in writer.events():
             if event.private_to in (None, scope.actor.agent_id):
@@ -142,6 +159,23 @@ class InvocationContext(Generic[D]):
         With `schema`, a pydantic model or a JSON Schema, a signal that doesn't fit is refused or dropped.
         """
         return await waits.wait_for(scope_of(self), name, timeout, schema)
+
+
+class Actions:
+    """What code can ask of the agents around it. It is kept in the state, and so is stored with the step."""
+
+    __slots__ = ("_state",)
+
+    def __init__(self, state: MutableMapping[str, Any]) -> None:
+        self._state = state
+
+    @property
+    def escalate(self) -> bool:
+        return bool(self._state.get(STATE_KEY_ESCALATE))
+
+    @escalate.setter
+    def escalate(self, value: bool) -> None:
+        self._state[STATE_KEY_ESCALATE] = bool(value)
 
 
 async def context_for(scope: Scope) -> InvocationContext:

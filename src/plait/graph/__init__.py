@@ -14,9 +14,11 @@ from plait.events import (
 from plait.graph.agent import GraphAgent
 from plait.graph.builder import CompiledStateGraph, MemorySaverOption, StateGraph
 from plait.graph.callbacks import NodeCallbackContext, NodeCallbacks
+from plait.graph.langgraph_agent import LangGraphAgent
 from plait.graph.mapper import StateMapper, SubgraphResult
 from plait.graph.plan import NodeConfig
 from plait.graph.state import State, append_list, merge_dict, messages_reducer
+from plait.graph.workflows import ChainAgent, CycleAgent, ParallelAgent
 from plait.graph.writer import AsyncEventWriter, EventWriter
 from plait.runtime.interrupts import interrupt
 from plait.sessions.keys import (
@@ -40,12 +42,15 @@ __all__ = [
     "STATE_KEY_NODE_STRUCTURED",
     "STATE_KEY_USER_INPUT",
     "AsyncEventWriter",
+    "ChainAgent",
     "Command",
     "CompiledStateGraph",
+    "CycleAgent",
     "EventUtils",
     "EventWriter",
     "ExecutionPhase",
     "GraphAgent",
+    "LangGraphAgent",
     "MemorySaverOption",
     "ModelExecutionMetadata",
     "NodeCallbackContext",
@@ -54,6 +59,7 @@ __all__ = [
     "NodeError",
     "NodeExecutionMetadata",
     "Overwrite",
+    "ParallelAgent",
     "RetryPolicy",
     "Send",
     "State",

@@ -25,6 +25,9 @@ from plait.types import Content, Part
 class GraphAgent(BaseAgent):
     """Runs a compiled graph. Its answer is the `last_response` that the graph wrote in that run."""
 
+    # Whether all its agents' replies join the history around it, and not only its answer.
+    _shares_every_reply = False
+
     def __init__(
         self, name: str, description: str = "", graph: CompiledStateGraph | None = None, **unknown: Any
     ) -> None:
@@ -68,7 +71,9 @@ class GraphAgent(BaseAgent):
             if source.structured:
                 result.structured = result.state[STATE_KEY_NODE_STRUCTURED].get(source.node)
         added = result.state[STATE_KEY_MESSAGES][len(given[STATE_KEY_MESSAGES]) :]
-        result.messages = _for_history(added, result.text, scope.actor.speaker)
+        result.messages = (
+            list(added) if self._shares_every_reply else _for_history(added, result.text, scope.actor.speaker)
+        )
         return result
 
     def _functions(self) -> Iterable[Callable[..., Any]]:

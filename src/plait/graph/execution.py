@@ -314,7 +314,9 @@ class NodeExecution:
                 memories, speakers = f"{agent_id}.", f"{speakers}{agent_id}/"
         elif node.node_type in ("agent", "llm"):
             agent_id = memories + name
-        return Actor(spec.name, agent_id, branch, speakers, memories, shares_history)
+        call = parent.actor.call if parent else None
+        agent_id = call.own_id(agent_id) if call else agent_id
+        return Actor(spec.name, agent_id, branch, speakers, memories, shares_history, call=call)
 
     def _report(
         self, phase: ExecutionPhase, delta: dict[str, Any] | None = None, error: Exception | None = None

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -49,10 +49,18 @@ class GraphRun:
         self.running: set[asyncio.Task[Any] | None] = set()
         # Each graph has its own, so that a node never waits for the nodes that it is nested in.
         self.slots = asyncio.Semaphore(most) if (most := run.settings.limits.max_parallel) else None
-        # Keys that the schema doesn't declare. Nodes may read them.
-        self.extras: dict[str, Any] = {}
+        self._given_extras: dict[str, Any] = {}
         self._paused = self._failed = False
         self._sent_answers: Counter[tuple[int, str]] = Counter()
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """Keys that the schema doesn't declare. Nodes may read them, and write them if the schema is open."""
+        given = self._given_extras
+        return given | self._undeclared(self.checkpoints.state) if self.schema.open else given
+
+    def _undeclared(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in state.items() if key not in self.schema.hints}
 
     @property
     def state(self) -> dict[str, Any]:
@@ -86,7 +94,7 @@ class GraphRun:
     async def execute(self, engine: Engine) -> None:
         """Run from the latest checkpoint until the graph ends, pauses or fails."""
         given = self.parent.state.base if self.parent else self.checkpoints.state
-        self.extras = {key: value for key, value in given.items() if key not in self.schema.hints}
+        self._given_extras = self._undeclared(given)
         max_steps, record = self.run.settings.limits.max_steps, self.checkpoints.record
         self.last_step = max(self.checkpoints.step, 1) + max_steps - 1
         # Routers run outside any scope.
@@ -100,20 +108,7 @@ class GraphRun:
             raise self._conflict() or error from None
         finally:
             current_scope.reset(outer)
-            if self.running:
-                await self._stop_nodes()
-
-    async def _stop_nodes(self) -> None:
-        """Wait for the nodes to stop. LangGraph gives that up if it is cancelled twice, as a nested graph is."""
-        deadline = time.monotonic() + GRACE_SECONDS + 1
-        while (tasks := list(filter(None, self.running))) and time.monotonic() < deadline:
-            for task in tasks:
-                if not task.cancelling():
-                    task.cancel()
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait(tasks, timeout=0.05)
-            if self.run.is_stopping:
-                return
+            await stop_tasks(self.running, self.run)
 
     async def enter(self) -> list[Target]:
         chosen = await self.route(START, self.state)
@@ -196,3 +191,16 @@ class GraphRun:
                     f"Annotated[list, append_list]{'' if sent else ', or give each node a key of its own'}."
                 )
         return None
+
+
+async def stop_tasks(running: Collection[asyncio.Task[Any] | None], run: Run) -> None:
+    """Wait for a graph's nodes to stop. LangGraph gives that up if it is cancelled twice, as a nested graph is."""
+    deadline = time.monotonic() + GRACE_SECONDS + 1
+    while (tasks := list(filter(None, running))) and time.monotonic() < deadline:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait(tasks, timeout=0.05)
+        if run.is_stopping:
+            return

@@ -3,12 +3,14 @@
 from collections.abc import Container, Iterator
 
 from plait.agents import BaseAgent, LlmAgent
+from plait.agents.agent_tool import SEGMENT, AgentTool
 from plait.agents.loop import ToolLoop
 from plait.errors import ResumeError
 from plait.graph.agent import GraphAgent
 from plait.graph.builder import CompiledStateGraph
 from plait.graph.engine.checkpoints import NESTED, Checkpoints, nested_record
 from plait.graph.engine.triggers import check_triggers
+from plait.graph.langgraph_agent import LangGraphAgent
 from plait.graph.nodes.agent import AgentNode
 from plait.graph.nodes.llm import LlmNode
 from plait.graph.plan import GraphChanged, NodeSpec
@@ -35,13 +37,10 @@ def check_resumable(graph: CompiledStateGraph, checkpoints: Checkpoints) -> None
 def _check_interrupt(graph: CompiledStateGraph, interrupt: OpenInterrupt) -> None:
     places = list(_walk(graph, interrupt.path))
     spec = next((place for place in reversed(places) if isinstance(place, NodeSpec)), None)
-    if spec and spec.name == interrupt.node_id and spec.node.node_type != interrupt.node_type:
+    is_own_node = not isinstance(places[-1], LangGraphAgent)
+    if is_own_node and spec and spec.name == interrupt.node_id and spec.node.node_type != interrupt.node_type:
         raise GraphChanged(f"node {spec.name!r}, which asked, was of type {interrupt.node_type!r}")
-    loop: ToolLoop | None = None
-    if isinstance(places[-1], LlmAgent):
-        loop = places[-1]._loop
-    elif isinstance(places[-1], NodeSpec) and isinstance(places[-1].node, LlmNode):
-        loop = places[-1].node.loop
+    loop = _loop_of(places[-1])
     if interrupt.tool and loop and not loop.toolsets and interrupt.tool not in loop.tools:
         raise GraphChanged(
             f"tool {interrupt.tool!r}, which waits for approval, is gone from {interrupt.author!r}"
@@ -65,6 +64,8 @@ def _check_graph(graph: CompiledStateGraph, record: Record, root: Checkpoints, p
             *_, agent = _walk(graph, at.removeprefix(path))
             if isinstance(agent, GraphAgent):
                 _check_graph(agent.graph, nested_record(tree), root, at)
+            elif isinstance(agent, LangGraphAgent):
+                agent._check_resumable(nested_record(tree), root.writer.journal, at, codec.blobs)
 
 
 def _is_within(path: str, places: Container[str]) -> bool:
@@ -90,16 +91,38 @@ def _walk(graph: CompiledStateGraph, path: str) -> Iterator[NodeSpec | BaseAgent
                 yield None
                 return
             here = agent
+        elif segment.isdecimal() and isinstance(here, LangGraphAgent):
+            # Its checkpoint says which of its nodes are due, and is checked by itself.
+            return
         elif segment.isdecimal():
             if not isinstance(here, GraphAgent | CompiledStateGraph):
                 raise GraphChanged(f"{here.name!r}, where it stopped, is no longer a graph")
             plan = (here.graph if isinstance(here, GraphAgent) else here)._plan
             here = plan.stopped_at(next(segments).partition("|")[0])
+        elif (inner := next(segments, None)) is None:
+            return
+        elif called := _called_agent(here, inner):
+            here = called
         else:
-            if next(segments, None) is not None:
-                yield None
+            yield None
             return
         yield here
+
+
+def _called_agent(caller: object, segment: str) -> BaseAgent | None:
+    """The agent that ran as a tool of `caller`, if `segment`, which follows that of a call, is an agent's."""
+    loop, name = _loop_of(caller), segment.partition(":")[2]
+    if not (loop and segment.startswith(SEGMENT)):
+        return None
+    if name not in loop.tools and not loop.toolsets:
+        raise GraphChanged(f"tool {name!r}, the agent in which it stopped, is gone")
+    return tool.agent if isinstance(tool := loop.tools.get(name), AgentTool) else None
+
+
+def _loop_of(place: object) -> ToolLoop | None:
+    if isinstance(place, NodeSpec) and isinstance(place.node, LlmNode):
+        return place.node.loop
+    return place._loop if isinstance(place, LlmAgent) else None
 
 
 def _family(agent: object) -> Iterator[BaseAgent]:

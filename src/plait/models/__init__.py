@@ -9,9 +9,13 @@ from plait.models.local.model import LocalModel
 from plait.models.openai.model import OpenAIModel
 from plait.models.profiles import ModelProfile
 
+# tRPC-Agent's name.
+LLMModel = Model
+
 __all__ = [
     "AnthropicModel",
     "FallbackModel",
+    "LLMModel",
     "LangChainModel",
     "LlmRequest",
     "LlmResponse",

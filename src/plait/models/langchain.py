@@ -87,7 +87,7 @@ class LangChainModel(StreamingModel):
         self._set_profile(known, overrides(profile))
 
     def _body(self, request: FittedRequest) -> dict[str, Any]:
-        messages = list(chat_messages(request, self._assistant, _block))
+        messages = list(chat_messages(request, self._assistant, content_block))
         # Some providers match a result to its call by the tool's name.
         names = {call.id: call.name for turn in request.contents for call in turn.get_function_calls()}
         for message in messages:
@@ -200,7 +200,7 @@ async def _read_in_thread(stream: Generator[Any, None, None]) -> AsyncGenerator[
         abandoned.set()
 
 
-def _block(part: Part) -> dict[str, Any]:
+def content_block(part: Part) -> dict[str, Any]:
     if blob := part.inline_data:
         source = {"base64": as_base64(blob), "mime_type": blob.mime_type}
     elif file := part.file_data:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from plait.events import Event, EventActions, Piece
@@ -14,7 +15,7 @@ from plait.runtime.state import LocalState
 from plait.sessions.blobs import digest
 from plait.sessions.journal import UNFINISHED
 from plait.sessions.values import Values
-from plait.types import Content, as_content
+from plait.types import Content, FunctionCall, as_content
 
 CUT_SHORT = " [cut short]"
 
@@ -52,11 +53,41 @@ class Actor(NamedTuple):
     private: bool = False
     # The agent's own middleware, which goes inside the runner's.
     middleware: tuple[Any, ...] = ()
+    # The innermost call of an agent as a tool that this place is in.
+    call: "AgentCall | None" = None
+
+    @property
+    def has_private_events(self) -> bool:
+        """Whether its events may quote private memory: its own, or a caller's, through the call's arguments."""
+        return self.private or bool(self.call and self.call.caller.has_private_events)
 
     @property
     def speaker(self) -> str:
         """The author of its messages in the history."""
         return self.speaker_prefix + self.author
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AgentCall:
+    """`caller` runs the agent named `agent` as a tool. The recursive calls within it take turns by `turn`."""
+
+    agent: str
+    caller: Actor
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def outwards(self) -> Iterator["AgentCall"]:
+        """This call, and then each one around it."""
+        call: AgentCall | None = self
+        while call:
+            yield call
+            call = call.caller.call
+
+    def own_id(self, agent_id: str) -> str:
+        """`agent_id`, changed if a caller has it too, since a called agent never gets a caller's memory."""
+        taken = [call.caller.agent_id for call in self.outwards()]
+        while agent_id in taken:
+            agent_id += f".{len(taken)}"
+        return agent_id
 
 
 class Attempt:
@@ -156,6 +187,7 @@ class Scope:
         "path",
         "run",
         "state",
+        "tool_call",
         "values",
     )
 
@@ -176,6 +208,8 @@ class Scope:
         self._listeners: tuple[Listener, ...] = outer._listeners if outer else ()
         self._counts: Counter[str] | None = None
         self._task: object = None
+        # What a model asked for, if this is the place of its tool call.
+        self.tool_call: FunctionCall | None = None
 
     @property
     def idempotency_key(self) -> str:
@@ -270,7 +304,7 @@ class Scope:
             event.author = actor.author
         if actor.branch and event.branch is None:
             event.branch = actor.branch
-        if actor.private:
+        if actor.has_private_events:
             event.private_to = actor.agent_id
         if event.partial:
             self._streamed(event.get_text())
@@ -289,7 +323,7 @@ class Scope:
     def stream(self, text: str) -> None:
         """Report a piece of text, as a partial event."""
         piece = Piece(text, self.run.head.invocation_id, self.actor.author, self.actor.branch, time.time())
-        if self._listeners or self.actor.private:
+        if self._listeners or self.actor.has_private_events:
             self.emit(piece.event())
         else:
             self._streamed(text)

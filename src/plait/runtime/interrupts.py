@@ -91,7 +91,7 @@ def interrupt(payload: Any, *, response_schema: Any = None, **terms: Unpack[Term
         raise GraphError(
             "interrupt() works only in a node, an agent or a tool that a Runner runs, not in a router."
         )
-    shown = _as_json(payload, "payload")
+    shown = as_payload(payload)
     # Tasks that a node starts may ask in another order next time, so their interrupts are known by their payload.
     series = "question" if scope.is_sequential() else f"question {digest(json.dumps(shown, sort_keys=True))}"
     schema = None if response_schema is None else Schema(response_schema).checked()
@@ -155,6 +155,10 @@ def log_path(scope: Scope, key: str) -> str:
 def was_asked(scope: Scope, key: str) -> bool:
     interrupt_id = scope.run.unique(f"{scope.path} {key}")
     return interrupt_id in scope.run.head.questions or scope.load(answer_key(interrupt_id)) is not None
+
+
+def as_payload(value: Any) -> dict[str, Any]:
+    return _as_json(value, "payload")
 
 
 def _as_json(payload: Any, what: str) -> dict[str, Any]:

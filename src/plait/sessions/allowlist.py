@@ -4,6 +4,7 @@ No module is imported because stored data names it.
 """
 
 import dataclasses
+import sys
 import typing
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -89,6 +90,23 @@ class Allowlist:
             found = {name_of(each): each for each in _classes_in([kind])}
             self._classes.update({name: each for name, each in found.items() if name not in self._classes})
         return kind
+
+
+class DefinedClasses(Allowlist):
+    """Any such class that this process has defined, for a LangGraph graph, whose schema need not name them."""
+
+    def __contains__(self, kind: type) -> bool:
+        return name_of(kind) in self._classes or self._add(kind) is not None
+
+    def find(self, name: str) -> type | None:
+        if name not in self._classes:
+            module, _, qualname = name.partition(":")
+            found: Any = sys.modules.get(module)
+            for part in qualname.split("."):
+                found = getattr(found, "__dict__", {}).get(part)
+            if isinstance(found, type):
+                self._add(found)
+        return super().find(name)
 
 
 def _classes_in(annotations: Iterable[Any]) -> list[type]:

@@ -90,6 +90,8 @@ class Head:
     # Changes when blobs are removed, which makes every process forget what it knew to be stored.
     epoch: str = field(default_factory=new_id)
     state: dict[str, Tree] = field(default_factory=dict)
+    # What each `LangGraphAgent` keeps between turns, by its name in the history. A checkpoint has a copy.
+    agent_states: dict[str, dict[str, Tree]] = field(default_factory=dict)
     checkpoints: int = 0
     # Whether the turn has journal records in storage.
     journaled: bool = False

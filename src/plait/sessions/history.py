@@ -84,7 +84,7 @@ async def copy_step(storage: Storage, key: SessionKey, number: int) -> StepCopy:
     record: Record = unpack(found[record_name(number)])
     events = await storage.events(key, 0, record["events"]) if record["events"] else []
     copied = Blobs()
-    await copied.fetch(storage, key, [record["values"], *map(unpack, events)])
+    await copied.fetch(storage, key, [record["values"], record.get("agent_states"), *map(unpack, events)])
     return StepCopy(record, events, copied)
 
 
@@ -101,7 +101,7 @@ def fork(source: StepCopy, edits: dict[str, Any], target: SessionWriter) -> None
     if edits and "routed" in record:
         record["edited"] = True
     record["channel_versions"] = dict.fromkeys(edits, 1) | record["channel_versions"]
-    head.state = state_only(record["values"])
+    head.state, head.agent_states = state_only(record["values"]), record.get("agent_states", {})
     target.put(record_name(head.checkpoints), pack(record))
 
 
@@ -136,7 +136,11 @@ async def prune(writer: SessionWriter, keep: int) -> int:
         return 0
     live = Blobs()
     await writer.load_journal()
-    kept = [unpack(data)["values"] for data in (await storage.get(key, names[-keep:])).values()]
+    steps = map(unpack, (await storage.get(key, names[-keep:])).values())
+    kept = [
+        writer.head.agent_states,
+        *(step.get(part) for step in steps for part in ("values", "agent_states")),
+    ]
     await live.fetch(storage, key, [writer.head.state, *kept, *(tree for _, _, tree in writer.journal)])
     for after in range(0, writer.event_count, _EVENTS_PER_READ):
         await live.fetch(storage, key, map(unpack, await storage.events(key, after, _EVENTS_PER_READ)))

@@ -6,6 +6,7 @@ leaves the others as they are. A large dict is stored the same way, as its pairs
 
 import itertools
 import operator
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,10 @@ class Values:
 
     def encode(self, key: str, value: Any) -> Tree:
         what = f"State key {key!r}"
+        if key.startswith(("user:", "app:")):
+            warnings.warn(
+                f"{what} is not shared between sessions, whatever its prefix. Use memory.", stacklevel=1
+            )
         if type(value) is list or (type(value) is dict and len(value) >= FAN_OUT):
             chunked = self._encode_items(value, self._cached(key, type(value)), what)
             if key in self.growing:

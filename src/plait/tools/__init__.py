@@ -1,5 +1,8 @@
 """Tools that models and nodes call."""
 
+from typing import TYPE_CHECKING
+
+from plait.exports import lazy
 from plait.tools.base import BaseTool, BaseToolset
 from plait.tools.function import FunctionTool
 from plait.tools.mcp import (
@@ -10,10 +13,22 @@ from plait.tools.mcp import (
     StreamableHTTPConnectionParams,
 )
 
+if TYPE_CHECKING:
+    from plait.agents.agent_tool import AgentTool
+    from plait.tools.langchain import LangChainTool
+else:
+    __getattr__ = lazy(__name__, AgentTool="plait.agents.agent_tool", LangChainTool="plait.tools.langchain")
+
+# tRPC-Agent's spelling.
+BaseToolSet = BaseToolset
+
 __all__ = [
+    "AgentTool",
     "BaseTool",
+    "BaseToolSet",
     "BaseToolset",
     "FunctionTool",
+    "LangChainTool",
     "MCPToolset",
     "McpStdioServerParameters",
     "SseConnectionParams",

@@ -1,5 +1,6 @@
 """What a model can call: one tool, or a set of them that is listed at run time."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
@@ -9,7 +10,7 @@ from typing import Any
 from plait.coercion import coerce
 from plait.context import InvocationContext
 from plait.context.callables import resolve
-from plait.errors import ToolError
+from plait.errors import InvalidArgument, ToolError
 from plait.runtime.interrupts import Terms, checked_terms
 from plait.schemas import Mismatch, Schema
 from plait.sessions.snapshot import detached
@@ -65,6 +66,15 @@ class BaseTool(ABC):
         """Run the tool with checked arguments. The result must be convertible to JSON."""
 
 
+def checked_name(name: str, rename: str) -> str:
+    """Return `name` if models accept it for a tool. `rename` is the call that the error suggests."""
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise InvalidArgument(
+            f"{name!r} can't be a tool's name: models take up to 64 letters, digits, '_' and '-'. Pass {rename}."
+        )
+    return name
+
+
 def checked_arguments(tool: BaseTool, args: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments that the tool will run with: coerced, then checked. Raises `ToolError`."""
     coerced = tool._coerce_arguments(args)
@@ -91,10 +101,12 @@ def set_approval_terms(tool: BaseTool, terms: Terms) -> None:
 class BaseToolset(ABC):
     """Tools that are known only at run time, such as those of an MCP server."""
 
-    @abstractmethod
-    async def get_tools(self) -> Sequence[BaseTool]:
-        """The tools on offer now."""
+    def initialize(self) -> None:  # noqa: B027
+        """A place for a subclass to set itself up. It is for the program to call; Plait never does."""
 
     @abstractmethod
-    async def close(self) -> None:
+    async def get_tools(self) -> Sequence[BaseTool]:
+        """The tools on offer now. An override with a parameter `invocation_context` gets the run's context."""
+
+    async def close(self) -> None:  # noqa: B027
         """Let go of processes and connections. The toolset connects again if it is used afterwards."""

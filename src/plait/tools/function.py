@@ -1,7 +1,6 @@
 """A Python function as a tool."""
 
 import inspect
-import re
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Annotated, Any, Unpack
@@ -14,7 +13,7 @@ from plait.context.invocation import scope_of
 from plait.errors import InvalidArgument
 from plait.runtime.interrupts import Terms
 from plait.schemas import Mismatch, Schema, support_typed_dicts
-from plait.tools.base import Approval, BaseTool, set_approval_terms
+from plait.tools.base import Approval, BaseTool, checked_name, set_approval_terms
 from plait.tools.descriptions import annotation_texts, read_docstring
 from plait.tools.threads import in_thread
 
@@ -46,11 +45,7 @@ class FunctionTool(BaseTool):
         source = underlying(func)
         self.func = func
         self.name = name or (type(func).__name__ if source.__name__ == "__call__" else source.__name__)
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
-            raise InvalidArgument(
-                f"{self.name!r} can't be a tool's name: models take up to 64 letters, digits, '_' and '-'. "
-                "Pass FunctionTool(function, name=...)."
-            )
+        checked_name(self.name, "FunctionTool(function, name=...)")
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise InvalidArgument(f"Tool {self.name!r} is a generator. Make it return its result.")
         self.require_approval, self.read_only = require_approval, read_only

@@ -109,7 +109,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         if _is_users_graph(config):
-            return _config(config, config["configurable"]["checkpoint_ns"], checkpoint["id"])
+            return config_at(config, config["configurable"]["checkpoint_ns"], checkpoint["id"])
         parent = config["configurable"].get("checkpoint_id")
         async with self._checkpoints(config) as checkpoints:
             if parent:
@@ -122,7 +122,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
                 writer.commit_after_linger()
             else:
                 await writer.commit_checkpoint()
-            return _config(config, checkpoints.namespace, checkpoint["id"])
+            return config_at(config, checkpoints.namespace, checkpoint["id"])
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
@@ -147,7 +147,7 @@ def _is_users_graph(config: RunnableConfig) -> bool:
     )
 
 
-def _config(config: RunnableConfig, namespace: str, checkpoint_id: str) -> RunnableConfig:
+def config_at(config: RunnableConfig, namespace: str, checkpoint_id: str) -> RunnableConfig:
     thread_id = config["configurable"]["thread_id"]
     return {
         "configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}
@@ -165,10 +165,10 @@ def _as_tuple(
     checkpoint["channel_versions"] = dict(record["channel_versions"])
     namespace = record["namespace"]
     return CheckpointTuple(
-        config=_config(config, namespace, record["id"]),
+        config=config_at(config, namespace, record["id"]),
         checkpoint=cast(Checkpoint, checkpoint),
         metadata=record["metadata"],
-        parent_config=_config(config, namespace, record["parent"]) if record["parent"] else None,
+        parent_config=config_at(config, namespace, record["parent"]) if record["parent"] else None,
         pending_writes=[
             (task, channel, hide_timeouts([value])[0] if channel == SENDS else value)
             for task, channel, value in checkpoints.writes(record)

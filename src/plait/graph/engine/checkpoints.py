@@ -96,9 +96,9 @@ class Checkpoints:
         await self.writer.fetch(trees.values())
         return {key: self.values.decode(key, tree) for key, tree in trees.items()}
 
-    def begin(self, state: dict[str, Any], unchanged: dict[str, Tree]) -> None:
+    def begin(self, state: dict[str, Any], unchanged: dict[str, Tree], input: Any = None) -> None:
         """Make the first checkpoint of a turn. `unchanged` has the trees that are known already."""
-        self.channels = {**state, START: {}}
+        self.channels = {**state, START: input or {}}
         record = {
             "v": _LANGGRAPH_FORMAT,
             "id": str(uuid6(clock_seq=BEFORE_START)),
@@ -230,6 +230,8 @@ class Checkpoints:
             "invocation_id": head.invocation_id,
             "events": writer.event_count,
         }
+        if head.agent_states:
+            record["agent_states"] = dict(head.agent_states)
         writer.put(record_name(head.checkpoints), pack(record))
         head.state = state_only(record["values"])
 

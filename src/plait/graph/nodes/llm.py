@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from plait.agents.agent_tool import toolsets_within
 from plait.agents.loop import ToolLoop
 from plait.graph.nodes.base import Node, NodeCall, answered
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE_ID, STATE_KEY_LAST_TOOL_RESPONSE, STATE_KEY_MESSAGES
@@ -32,4 +33,4 @@ class LlmNode(Node):
         return filter(None, [self.loop.output_key])
 
     def toolsets(self) -> Iterable[BaseToolset]:
-        return self.loop.toolsets
+        return [*self.loop.toolsets, *toolsets_within(self.loop.tools)]
