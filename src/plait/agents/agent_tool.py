@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Unpack
 
 from plait.agents import history
 from plait.agents.base import AgentResult, BaseAgent
@@ -10,10 +10,11 @@ from plait.context.invocation import InvocationContext, scope_of
 from plait.errors import GraphError, InvalidArgument, LimitExceeded
 from plait.jsonable import as_text
 from plait.runtime.context import Actor, AgentCall, Attempt, Paused, Scope
+from plait.runtime.interrupts import Terms
 from plait.runtime.state import LocalState, Write
 from plait.schemas import Schema
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
-from plait.tools.base import BaseTool, BaseToolset, checked_name
+from plait.tools.base import Approval, BaseTool, BaseToolset, checked_name, set_approval_terms
 
 MAX_DEPTH = 10
 # Begins the path segment of an agent that a model's call has reached directly. The tool's name follows the ":".
@@ -44,13 +45,15 @@ class AgentTool(BaseTool):
         name: str | None = None,
         description: str | None = None,
         input_schema: Any = None,
-        require_approval: bool = False,
+        require_approval: Approval = False,
+        **terms: Unpack[Terms],
     ) -> None:
         if not isinstance(agent, BaseAgent):
             raise InvalidArgument(
                 f"AgentTool takes an agent, not {type(agent).__name__}. Wrap a compiled graph in GraphAgent."
             )
         self.agent, self.require_approval = agent, require_approval
+        set_approval_terms(self, terms)
         self.name = checked_name(name or agent.name, "agent.as_tool(name=...)")
         self.description = description or agent.description or f"Ask the agent {agent.name}."
         self._has_schema = input_schema is not None

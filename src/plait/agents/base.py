@@ -4,7 +4,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from plait.agents import history
 from plait.context.invocation import InvocationContext, context_for, scope_of
@@ -12,8 +12,10 @@ from plait.context.once import add_messages
 from plait.errors import GraphError, InvalidArgument, LimitExceeded, PlaitError, suggest
 from plait.events import USER, Event
 from plait.runtime.context import Reported, Scope, unfinished_messages
+from plait.runtime.interrupts import Terms
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools import BaseToolset
+from plait.tools.base import Approval
 from plait.types import Content, Part, as_content
 
 if TYPE_CHECKING:
@@ -94,7 +96,8 @@ class BaseAgent:
         name: str | None = None,
         description: str | None = None,
         input_schema: Any = None,
-        require_approval: bool = False,
+        require_approval: Approval = False,
+        **terms: Unpack[Terms],
     ) -> "AgentTool":
         """This agent as a tool. It sees the call's arguments, and none of the caller's history, state or memory.
 
@@ -102,8 +105,14 @@ class BaseAgent:
         """
         from plait.agents.agent_tool import AgentTool
 
-        options = {"input_schema": input_schema, "require_approval": require_approval}
-        return AgentTool(self, name=name, description=description, **options)
+        return AgentTool(
+            self,
+            name=name,
+            description=description,
+            input_schema=input_schema,
+            require_approval=require_approval,
+            **terms,
+        )
 
     def _run_async_impl(self, ctx: InvocationContext) -> AsyncGenerator[Event, None]:
         """Do the agent's work, and yield its events. The text of the last whole one is its answer."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 from urllib.parse import quote
 
@@ -37,6 +38,8 @@ class LangGraphRun:
         self.checkpoints = checkpoints
         self._graph, self._scope, self._on_step = graph, scope, on_step
         self._paused = False
+        most = scope.run.settings.limits.max_parallel
+        self._slots = asyncio.Semaphore(most) if most else nullcontext()
         self._running: set[asyncio.Task[Any] | None] = set()
         # By its path, the name and the error of each node that has failed and is not being tried again.
         self._failures: dict[str, tuple[str, Exception]] = {}
@@ -76,10 +79,11 @@ class LangGraphRun:
             if outer.run.still_waits(path):
                 raise Paused
             if stops_before:
-                ask(scope, "before", {"before": name}, None)
-            writes = await _NodeStep(scope, task, self.checkpoints).run()
+                ask(scope, "before", {"before": name})
+            async with self._slots:
+                writes = await _NodeStep(scope, task, self.checkpoints).run()
             if stops_after:
-                ask(scope, "after", {"after": name}, None)
+                ask(scope, "after", {"after": name})
             return writes
         except Paused:
             self._paused = True

@@ -3,7 +3,7 @@
 import typing
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from langchain_core import tools as langchain
 from langchain_core.messages import ToolMessage, convert_to_messages
@@ -21,8 +21,9 @@ from plait.context.invocation import scope_of
 from plait.errors import InvalidArgument, ToolError
 from plait.events import Event, new_id
 from plait.models.langchain_messages import result_of, to_langchain
+from plait.runtime.interrupts import Terms
 from plait.sessions.keys import STATE_KEY_MESSAGES
-from plait.tools.base import BaseTool, checked_name
+from plait.tools.base import Approval, BaseTool, checked_name, set_approval_terms
 from plait.tools.threads import in_thread
 
 
@@ -31,10 +32,18 @@ class LangChainTool(BaseTool):
 
     reads_session = False
 
-    def __init__(self, tool: langchain.BaseTool, *, name: str | None = None, require_approval: bool = False):
+    def __init__(
+        self,
+        tool: langchain.BaseTool,
+        *,
+        name: str | None = None,
+        require_approval: Approval = False,
+        **terms: Unpack[Terms],
+    ) -> None:
         if not isinstance(tool, langchain.BaseTool):
             raise InvalidArgument(f"LangChainTool wraps a LangChain tool, not {type(tool).__name__}.")
         self.tool, self.require_approval = tool, require_approval
+        set_approval_terms(self, terms)
         self.name = checked_name(name or tool.name, "LangChainTool(tool, name=...)")
         self.description = tool.description
         self.parameters = {"type": "object"} | convert_to_openai_tool(tool)["function"].get("parameters", {})

@@ -69,7 +69,7 @@ class Answers:
                 # A subgraph's `interrupt_before` or `interrupt_after`, which has no payload.
                 with suppress(Paused):
                     while True:
-                        ask(scope, f"breakpoint {scope.count('breakpoint')}", {"breakpoint": True}, None)
+                        ask(scope, f"breakpoint {scope.count('breakpoint')}", {"breakpoint": True})
             raise Paused from None
 
 
@@ -78,7 +78,7 @@ def _ask(scope: Scope, number: int, payload: dict[str, Any], schema: dict[str, A
         # With an `$id`, the references within the schema resolve against it, not against the one around it.
         value = {**schema, "$id": "urn:plait:value"}
         schema = {"type": "object", "properties": {"value": value}, "required": ["value"]}
-    return ask(scope, f"interrupt {number}", payload, schema)
+    return ask(scope, f"interrupt {number}", payload, response_schema=schema)
 
 
 def _unwrapped(answer: dict[str, Any], schema: dict[str, Any] | None) -> Any:
