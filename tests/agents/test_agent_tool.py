@@ -5,6 +5,7 @@ from pydantic import BaseModel
 
 from plait.agents import BaseAgent, LlmAgent
 from plait.errors import InvalidArgument, LimitExceeded, ResumeError, RunFailed
+from plait.evals import Recording, replay
 from plait.graph import State, StateGraph, interrupt
 from plait.memory import MemoryStore
 from plait.runners import answer
@@ -215,6 +216,15 @@ async def test_agent_of_ones_own_that_runs_itself_without_end_stops():
 
     with pytest.raises(RunFailed, match="within 200 others"):
         await App(Again("again")).run()
+
+
+async def test_replay_finds_a_change_inside_the_child():
+    def boss(instruction):
+        return boss_of(LlmAgent("helper", model=ScriptedModel(["Found."]), instruction=instruction))
+
+    await (app := App(boss("Be kind."))).run()
+    report = await replay(boss("Be curt."), await Recording.of(app.service, app_name="app", **IDS))
+    assert report.divergence.path.endswith("/@tool0:helper/@0:helper/model 0")
 
 
 def test_wrong_arguments_are_refused_when_the_tool_is_made():

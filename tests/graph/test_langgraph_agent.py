@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from plait.agents import ChainAgent, LlmAgent
 from plait.errors import GraphError, ResumeError, RunFailed
+from plait.evals import Recording, replay
 from plait.graph import LangGraphAgent
 from plait.runners import answer
 from plait.sessions import SqlSessionService
@@ -235,6 +236,24 @@ async def test_node_that_finished_beside_a_failure_keeps_its_route_and_its_messa
     with pytest.raises(RunFailed):
         await app.run()
     assert ((await app.resume()).text, ran) == ("Tidy.", ["pay", "route"])
+    report = await replay(app.runner.agent, await Recording.of(app.service, **KEY))
+    assert (report.ok, report.results[0].text, ran) == (True, "Tidy.", ["pay", "route"]), str(report)
+
+
+async def test_replay_of_several_turns_finds_a_changed_edge():
+    def extra(state):
+        return {}
+
+    app = app_of(graph_of(count, schema=Counted))
+    texts = [(await app.run()).text for _ in range(2)]
+    recording = await Recording.of(app.service, **KEY)
+    report = await replay(app.runner.agent, recording)
+    assert (report.ok, [result.text for result in report.results]) == (True, texts)
+    changed = await replay(LangGraphAgent("lang", graph=graph_of(extra, count, schema=Counted)), recording)
+    assert (changed.divergence.what, changed.divergence.path) == (
+        "The route differs.",
+        "/1/lang/@0:lang/1/extra",
+    )
 
 
 async def test_retries_tasks_and_commands_from_subgraphs_work_as_in_langgraph():

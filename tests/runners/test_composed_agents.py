@@ -4,11 +4,12 @@ import signal
 
 import pytest
 
+from plait.evals import Recording, replay
 from plait.runners import answer
 from plait.sessions import SqlSessionService
 from tests.server.harness import Servers
 from tests.support import payers, workers
-from tests.support.graphs import App
+from tests.support.graphs import IDS, App
 from tests.support.processes import Log, ended, process
 from tests.support.waiting import until
 from tests.workers.conftest import site_at, site_of  # noqa: F401
@@ -46,6 +47,20 @@ async def test_run_that_is_killed_resumes_inside(build, sqlite_url, tmp_path):
 
         await until(is_stalled)
         assert ((await app.resume()).text, log.lines) == ("paid for mia", ["quote", "pay"])
+
+
+@pytest.mark.parametrize("answered", [False, True])
+async def test_replay_gives_the_same_result_and_repeats_no_effect(answered, tmp_path):
+    done = []
+    app = App(payers.all_at_once(done.append))
+    result = await app.run()
+    if answered:
+        result = await app.run(answer({interrupt.id: {"by": "mia"} for interrupt in result.interrupts}))
+    (await Recording.of(app.service, app_name="app", **IDS)).save(tmp_path / "r.json")
+    done.clear()
+    report = await replay(payers.all_at_once(done.append), Recording.load(tmp_path / "r.json"))
+    assert report.ok, str(report)
+    assert (report.results[0].status, report.results[0].text, done) == (result.status, result.text, [])
 
 
 async def test_over_http():

@@ -37,6 +37,7 @@ class AgentTool(BaseTool):
     """An agent that a model may call. The arguments are those of `BaseAgent.as_tool`."""
 
     reads_session = False
+    _runs_in_replay = True
 
     def __init__(
         self,

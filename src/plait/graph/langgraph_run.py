@@ -21,10 +21,11 @@ from plait.graph.engine.foreign import MESSAGES, ForeignGraph, NodeTask
 from plait.graph.graph_run import stop_tasks
 from plait.models.langchain_messages import from_langchain
 from plait.runtime.context import Attempt, Paused, Scope
-from plait.runtime.failures import NodeFailed, is_failure
+from plait.runtime.failures import NodeFailed, error_record, is_failure
 from plait.runtime.interrupts import ask
 from plait.runtime.state import Write
 from plait.runtime.step import Step
+from plait.sessions.keys import STATE_KEY_USER_INPUT
 
 NODE_TYPE = "langgraph"
 
@@ -78,8 +79,12 @@ class LangGraphRun:
         try:
             if outer.run.still_waits(path):
                 raise Paused
+            if halt := outer.run.halted_within(outer.path):
+                raise halt
             if stops_before:
                 ask(scope, "before", {"before": name})
+            if name != START:
+                outer.run.log.node_starting(path)
             async with self._slots:
                 writes = await _NodeStep(scope, task, self.checkpoints).run()
             if stops_after:
@@ -93,6 +98,7 @@ class LangGraphRun:
             attempt.fail()
             if isinstance(error, Exception) and is_failure(error):
                 outer.run.withdraw_interrupts(path)
+                outer.run.log.node_failed(path, error_record(error), handled=False)
                 self._failures[path] = (name, error)
             raise
         finally:
@@ -106,6 +112,7 @@ class LangGraphRun:
 class _NodeStep(Step[list[Write]]):
     """A node with its routers. The result is what they wrote, which is all that LangGraph needs to go on."""
 
+    kind = "LangGraph node"
     has_effects = True
     bounded = False
 
@@ -119,6 +126,10 @@ class _NodeStep(Step[list[Write]]):
     @property
     def path(self) -> str:
         return self.scope.path
+
+    def input(self, *args: Any) -> Any:
+        # The rest of what the node sees follows from the results of the steps before it.
+        return {"node": self._task.name, "input": self.scope.state.base.get(STATE_KEY_USER_INPUT)}
 
     async def perform(self) -> list[Write]:
         self._report(ExecutionPhase.START)

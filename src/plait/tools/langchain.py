@@ -38,11 +38,12 @@ class LangChainTool(BaseTool):
         *,
         name: str | None = None,
         require_approval: Approval = False,
+        read_only: bool = False,
         **terms: Unpack[Terms],
     ) -> None:
         if not isinstance(tool, langchain.BaseTool):
             raise InvalidArgument(f"LangChainTool wraps a LangChain tool, not {type(tool).__name__}.")
-        self.tool, self.require_approval = tool, require_approval
+        self.tool, self.require_approval, self.read_only = tool, require_approval, read_only
         set_approval_terms(self, terms)
         self.name = checked_name(name or tool.name, "LangChainTool(tool, name=...)")
         self.description = tool.description
