@@ -1,5 +1,6 @@
 import ast
 import pkgutil
+from graphlib import TopologicalSorter
 from importlib import import_module
 from pathlib import Path
 
@@ -37,6 +38,25 @@ def test_nothing_private_is_imported_from_langgraph():
     ours = [name for name in imported if name.startswith("langgraph")]
     assert ours
     assert [name for name in ours if "._" in name] == []
+
+
+def module_name(path):
+    return ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports in functions and under TYPE_CHECKING count too."""
+    trees = {module_name(path): ast.parse(path.read_text(encoding="utf-8")) for path in SOURCE.rglob("*.py")}
+    imports = {name: set() for name in trees}
+    for name, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                imports[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                named = (f"{node.module}.{alias.name}" for alias in node.names)
+                imports[name] |= {each if each in trees else node.module for each in named}
+    assert "plait.runtime.driver" in imports["plait.runners.runner"]
+    TopologicalSorter(imports).prepare()
 
 
 @pytest.mark.parametrize("package", ["workers", "server", "cli"])

@@ -2,6 +2,7 @@
 
 Over HTTP, it wants the header `Authorization: Bearer $TOKEN` if that is set, and `/refuse?STATUS` makes
 it refuse the next POST. With the header `X-Era: old`, it speaks only the protocol that has sessions.
+With $WHOAMI set, it has one more tool.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import os
 import sys
 
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 
 server = MCPServer("test", log_level="ERROR")
 
@@ -32,10 +34,17 @@ def crash() -> str:
     os._exit(3)
 
 
+def whoami(ctx: Context) -> str:
+    """The caller, by the header `X-User`."""
+    return ctx.request_context.request.headers["x-user"]
+
+
 def serve_http(port):
     import uvicorn
     from starlette.responses import JSONResponse
 
+    if "WHOAMI" in os.environ:
+        server.tool()(whoami)
     streamable, sse = server.streamable_http_app(), server.sse_app()
     refusals = []
 

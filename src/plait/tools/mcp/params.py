@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
+from plait.context import InvocationContext
 from plait.errors import InvalidArgument
 from plait.models.redaction import Secrets
 from plait.types import Data, explain
@@ -22,6 +23,7 @@ Seconds = Annotated[
 Text = Annotated[
     str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, PurePath) else value)
 ]
+HeadersFunction = Callable[[InvocationContext[Any]], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
 _LAUNCHER_WORDS = {"-m", "-u", "-y", "--yes", "run"}
 
@@ -95,7 +97,7 @@ class StdioConnectionParams(ConnectionParams):
 
 class HttpConnectionParams(ConnectionParams):
     url: str = Field(repr=False)
-    headers: Mapping[str, str] | None = Field(default=None, repr=False)
+    headers: Mapping[str, str] | HeadersFunction | None = Field(default=None, repr=False)
     sse_read_timeout: Seconds | None = None
 
     def __init__(self, url: str | None = None, **fields: Any) -> None:
@@ -112,7 +114,9 @@ class HttpConnectionParams(ConnectionParams):
 
     @field_validator("headers")
     @classmethod
-    def _can_be_sent(cls, headers: Mapping[str, str] | None) -> Mapping[str, str] | None:
+    def _can_be_sent(cls, headers: Mapping[str, str] | HeadersFunction | None) -> object:
+        if callable(headers):
+            return headers
         for name, value in (headers or {}).items():
             if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
                 raise ValueError("a header's name holds a space, a colon or another sign that HTTP forbids")
@@ -120,12 +124,26 @@ class HttpConnectionParams(ConnectionParams):
                 raise ValueError(f"the value of {name!r} holds a line break, or a character outside ASCII")
         return headers and {name: value.strip() for name, value in headers.items()}
 
+    def _fixed_headers(self) -> Mapping[str, str]:
+        return self.headers if isinstance(self.headers, Mapping) else {}
+
+    def _with_headers(self, headers: object) -> Self:
+        """These settings with what the `headers` function returned."""
+        if not (
+            isinstance(headers, Mapping)
+            and all(isinstance(it, str) for item in headers.items() for it in item)
+        ):
+            raise InvalidArgument(
+                "An MCP server's headers function must return a dict whose names and values are all text."
+            )
+        return type(self)(**{**dict(self), "headers": headers})
+
     def _label(self) -> str:
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     def _settings(self) -> Mapping[str, object]:
-        headers = self.headers or {}
+        headers = self._fixed_headers()
         # Any long value may be a credential, whatever its header is called.
         unnamed = {f"{name} secret": value for name, value in headers.items() if len(value) >= 8}
         return {"url": self.url, "headers": headers, **unnamed}
@@ -134,6 +152,7 @@ class HttpConnectionParams(ConnectionParams):
 class StreamableHTTPConnectionParams(HttpConnectionParams):
     """A server at `url`, which gets `headers` with every request.
 
+    `headers` may be a function of `ctx`, sync or async. Each set of headers has a connection of its own.
     `timeout` bounds each request, and connecting unless `connect_timeout` does. `sse_read_timeout` bounds
     the silence on an event stream. With `terminate_on_close`, closing ends the session on the server.
     A tool's report of progress restarts `timeout`, up to `total_timeout`: by default an hour or more.

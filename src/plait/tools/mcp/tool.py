@@ -2,21 +2,30 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from plait.context import InvocationContext
 from plait.errors import InvalidArgument, ToolError
 from plait.schemas import Mismatch, Schema
 from plait.tools.base import BaseTool
 from plait.tools.mcp.content import as_text, for_model
+from plait.tools.mcp.params import Redactor
 
 if TYPE_CHECKING:
     from mcp.types import CallToolResult, Tool
 
-    from plait.tools.mcp.toolset import MCPToolset
+
+class Server(Protocol):
+    """A server with one set of headers, as its tools need it."""
+
+    redactor: Redactor
+
+    async def call(self, name: str, args: dict[str, object]) -> "CallToolResult": ...
+
+    def forget_listing(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -32,14 +41,17 @@ class MCPTool(BaseTool):
 
     reads_session = False
 
-    def __init__(self, toolset: "MCPToolset", definition: "Tool") -> None:
+    def __init__(
+        self, definition: "Tool", listed_by: Server, current: Callable[[], Awaitable[Server]]
+    ) -> None:
+        """`current` gives the server with the headers of the run that calls, whichever run listed the tool."""
         self.name = self._remote_name = definition.name
         self.description = definition.description or definition.title or ""
         self.parameters = _without_foreign_patterns(definition.input_schema)
         self._output = (
             Schema(_without_foreign_patterns(definition.output_schema)) if definition.output_schema else None
         )
-        self._toolset = toolset
+        self._listed_by, self._current = listed_by, current
 
     def check(self, args: dict[str, Any]) -> None:
         with self._lenient_validation():
@@ -60,15 +72,18 @@ class MCPTool(BaseTool):
         return MCPResult(_text_of(result), result.structured_content)
 
     async def _call_server(self, args: dict[str, Any]) -> "CallToolResult":
-        result = await self._toolset._call(self._remote_name, args)
+        server = await self._current()
+        result = await server.call(self._remote_name, args)
         if result.is_error:
-            raise self._error(f"failed: {_text_of(result) or 'it gave no reason.'}")
+            raise self._error(server.redactor, f"failed: {_text_of(result) or 'it gave no reason.'}")
         if self._output:
             try:
                 with self._lenient_validation():
                     self._output.validate(result.structured_content)
             except Mismatch as error:
-                raise self._error(f"ran, but its result doesn't fit its output schema: {error}") from None
+                raise self._error(
+                    server.redactor, f"ran, but its result doesn't fit its output schema: {error}"
+                ) from None
         return result
 
     @contextmanager
@@ -81,11 +96,10 @@ class MCPTool(BaseTool):
                 yield
         except (ToolError, Mismatch):
             # The server may have changed the tool since it was listed.
-            self._toolset._listed_by = None
+            self._listed_by.forget_listing()
             raise
 
-    def _error(self, problem: str) -> ToolError:
-        redactor = self._toolset._redactor
+    def _error(self, redactor: Redactor, problem: str) -> ToolError:
         return ToolError(f"Tool {self._remote_name!r} of {redactor.server} {redactor.redact(problem)}")
 
 

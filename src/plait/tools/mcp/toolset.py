@@ -1,32 +1,31 @@
-"""The tools of one MCP server, and the connection that they share."""
+"""The tools of one MCP server, with a client for each set of headers that runs send it."""
 
 import asyncio
-import logging
-import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Self, TypeVar
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
+from plait.context.callables import resolve
+from plait.context.invocation import context_for
 from plait.errors import InvalidArgument, ToolError
+from plait.runtime.context import current_scope
 from plait.tools.base import BaseTool, BaseToolset
 from plait.tools.mcp.listing import model_names
 from plait.tools.mcp.params import (
     HttpConnectionParams,
     McpStdioServerParameters,
-    Redactor,
     SseConnectionParams,
     StdioConnectionParams,
     StreamableHTTPConnectionParams,
 )
+from plait.tools.mcp.server import ServerClient
 from plait.tools.mcp.tool import MCPTool
 
 if TYPE_CHECKING:
-    from mcp.types import CallToolResult, Tool
+    from mcp.types import Tool
 
-    from plait.tools.mcp.connection import Connection
-
-T = TypeVar("T")
-
-logger = logging.getLogger("plait.mcp")
+# How many sets of headers keep their connection while they have no request under way.
+_MAX_CLIENTS = 32
 
 
 class MCPToolset(BaseToolset):
@@ -55,7 +54,6 @@ class MCPToolset(BaseToolset):
                 f"SseConnectionParams, not {type(connection_params).__name__}."
             )
         self._params = connection_params
-        self._redactor = Redactor(connection_params)
         self._filter = (
             tool_filter
             if tool_filter is None or callable(tool_filter)
@@ -67,28 +65,27 @@ class MCPToolset(BaseToolset):
             else _names("require_approval", require_approval)
         )
         self._prefix = tool_name_prefix
-        self._probe = False
-        self._connections: set[Connection] = set()
-        self._tools: dict[str, MCPTool] = {}
-        self._listed_by: Connection | None = None
-        weakref.finalize(self, _close_all_nowait, self._connections)
+        # By their headers, the one that was used last at the end.
+        self._clients: dict[frozenset[tuple[str, str]], ServerClient] = {}
 
     async def get_tools(self) -> list[BaseTool]:
         """The tools that the server offers now and the filter lets through, in the order first seen."""
-        return list((await self._list()).values())
+        client = await self._client()
+        return list((await client.list_tools(partial(self._offer, client))).values())
 
     async def get_tool(self, name: str) -> MCPTool:
         """The tool that the server calls `name`. Its `await call(args)` gives `text` and `structured`."""
-        tools = self._tools
-        if self._listed_by is not self._connection() or name not in tools:
-            tools = await self._list()
+        client = await self._client()
+        tools = (
+            client.tools if client.has_listed(name) else await client.list_tools(partial(self._offer, client))
+        )
         if name not in tools:
-            raise self._unknown(name, tools, "" if self._filter is None else " that passes tool_filter")
+            raise _unknown(client, name, tools, "" if self._filter is None else " that passes tool_filter")
         return tools[name]
 
     async def close(self) -> None:
-        """End the connection and the server's processes. The toolset connects again if it is used."""
-        await asyncio.gather(*(connection.close() for connection in list(self._connections)))
+        """End the connections and the server's processes. The toolset connects again if it is used."""
+        await asyncio.gather(*(client.close() for client in list(self._clients.values())))
 
     async def __aenter__(self) -> Self:
         return self
@@ -96,45 +93,31 @@ class MCPToolset(BaseToolset):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _connection(self) -> "Connection":
-        from plait.tools.mcp.connection import Connection
+    async def _client(self) -> ServerClient:
+        """The client for the headers of the run that the calling code is in."""
+        params, key = self._params, frozenset[tuple[str, str]]()
+        if isinstance(params, HttpConnectionParams) and callable(params.headers):
+            if (scope := current_scope.get()) is None:
+                raise InvalidArgument(
+                    "This toolset's headers are a function of `ctx`, so it works only inside a run."
+                )
+            params = params._with_headers(await resolve(params.headers(await context_for(scope))))
+            key = frozenset(params._fixed_headers().items())
+        client = self._clients.pop(key, None) or ServerClient(params)
+        if (excess := len(self._clients) + 1 - _MAX_CLIENTS) > 0:
+            for oldest in [other for other, each in self._clients.items() if each.is_idle][:excess]:
+                self._clients.pop(oldest).close_nowait()
+        self._clients[key] = client
+        return client
 
-        loop = asyncio.get_running_loop()
-        for connection in list(self._connections):
-            if connection.loop is loop and connection.usable:
-                return connection
-            self._probe |= connection.refused_handshake
-            if connection.ended or not connection.loop.is_running():
-                connection.close_nowait()
-                self._connections.discard(connection)
-        connection = Connection(self._params, self._redactor, probe=self._probe)
-        self._connections.add(connection)
-        return connection
-
-    async def _with_reconnect(self, request: Callable[["Connection"], Awaitable[T]]) -> T:
-        from plait.tools.mcp.connection import RetryableError
-
-        try:
-            return await request(self._connection())
-        except RetryableError as error:
-            logger.warning("Connecting again, since no tool has run: %s", error)
-        return await request(self._connection())
-
-    async def _call(self, name: str, args: dict[str, object]) -> "CallToolResult":
-        return await self._with_reconnect(lambda connection: connection.call_tool(name, args))
-
-    async def _list(self) -> dict[str, MCPTool]:
-        async def listing(connection: "Connection") -> "tuple[Connection, list[Tool]]":
-            return connection, await connection.list_tools()
-
-        connection, definitions = await self._with_reconnect(listing)
-        listed = {definition.name: MCPTool(self, definition) for definition in definitions}
+    def _offer(self, client: ServerClient, definitions: "list[Tool]") -> dict[str, MCPTool]:
+        listed = {definition.name: MCPTool(definition, client, self._client) for definition in definitions}
         # Some servers list in a new order each time, which would defeat a provider's prompt cache.
-        tools = {name: listed[name] for name in self._tools if name in listed} | listed
+        tools = {name: listed[name] for name in client.tools if name in listed} | listed
         # A misspelt name would otherwise hide a tool, or let one run unapproved.
         for option, names in (("tool_filter", self._filter), ("require_approval", self._approval)):
             if isinstance(names, frozenset) and (missing := names - tools.keys()):
-                raise self._unknown(min(missing), tools, f", which {option} names")
+                raise _unknown(client, min(missing), tools, f", which {option} names")
         if callable(self._filter):
             tools = {name: tool for name, tool in tools.items() if self._filter(tool)}
         elif self._filter is not None:
@@ -148,12 +131,12 @@ class MCPToolset(BaseToolset):
             if not name.isascii() or len(tool.name) != len(self._prefix + name):
                 # What the name lost may be all that tells the model what the tool is for.
                 tool.description = f"{name}: {tool.description}".removesuffix(": ")
-        self._tools, self._listed_by = tools, connection
         return tools
 
-    def _unknown(self, name: str, tools: Collection[str], clause: str) -> ToolError:
-        listed = ", ".join(map(repr, tools)) or "none"
-        return ToolError(f"{self._redactor.server} has no tool {name!r}{clause}. Its tools are: {listed}.")
+
+def _unknown(client: ServerClient, name: str, tools: Collection[str], clause: str) -> ToolError:
+    listed = ", ".join(map(repr, tools)) or "none"
+    return ToolError(f"{client.redactor.server} has no tool {name!r}{clause}. Its tools are: {listed}.")
 
 
 def _names(option: str, names: object) -> frozenset[str]:
@@ -161,8 +144,3 @@ def _names(option: str, names: object) -> frozenset[str]:
     if not all(isinstance(name, str) for name in listed):
         raise InvalidArgument(f"{option} takes the names of tools, not {names!r}.")
     return frozenset(map(str, listed))
-
-
-def _close_all_nowait(connections: "set[Connection]") -> None:
-    for connection in list(connections):
-        connection.close_nowait()

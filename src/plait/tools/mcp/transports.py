@@ -139,7 +139,7 @@ class HttpTransport:
         self, headers: object = None, timeout: object = None, auth: object = None
     ) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
-            headers=self._params.headers,
+            headers=self._params._fixed_headers(),
             timeout=httpx2.Timeout(None, read=self._params.sse_read_timeout),
             event_hooks={"response": [self._on_response]},
         )
