@@ -6,23 +6,19 @@ import signal
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
-from typing import TYPE_CHECKING, TextIO, cast
+from typing import TextIO
 
-from plait.agents import BaseAgent
-from plait.cli import answers, failures, stores
+from plait.cli import agent_file, answers, failures, hosting, stores
 from plait.cli.invocation import Invocation
 from plait.cli.output import has_terminal, note
-from plait.cli.stores import Key, LazyMemory
+from plait.cli.stores import Key
 from plait.cli.views import JsonView, TextView
 from plait.errors import InvalidArgument, ResumeError, RunFailed, SessionBusy
 from plait.events import Event
 from plait.runners import Runner, answer
-from plait.sessions import Session, session_service
+from plait.sessions import Session
 from plait.tools import threads
 from plait.types import Content
-
-if TYPE_CHECKING:
-    from plait.memory import MemoryStore
 
 Events = AsyncGenerator[Event, None]
 
@@ -111,7 +107,7 @@ class Conversation:
                     self._view.event(event)
 
         try:
-            self._loop.run(consume())
+            hosting.run_despite_exits(self._loop, consume())
         finally:
             self._view.run_ended()
 
@@ -159,17 +155,15 @@ class _Warnings(logging.Handler):
 
 @contextmanager
 def conversation(
-    agent: BaseAgent, key: Key, invocation: Invocation, json_out: TextIO | None
+    file: agent_file.AgentFile, key: Key, invocation: Invocation, json_out: TextIO | None
 ) -> Iterator[Conversation]:
     logging.lastResort = _Warnings(logging.WARNING)
-    service, memory = session_service(invocation.db), LazyMemory(invocation.memory)
-    runner = Runner(key["app_name"], agent, service, cast("MemoryStore", memory))
+    runner = file.runner(key["app_name"], invocation.db, invocation.memory)
     with asyncio.Runner() as loop:
         try:
             yield Conversation(loop, runner, key, invocation, json_out)
         finally:
-            for part in (runner, memory, service):
-                loop.run(part.close())
+            loop.run(agent_file.close(runner))
             # The program's end waits for threads, and a sync tool in one can't be cancelled.
             if threads.any_running():
                 _offer_to_quit()

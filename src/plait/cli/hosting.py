@@ -1,9 +1,12 @@
 """Making a process ready for many runs at once, as a server or a worker."""
 
+import asyncio
 import logging
 import os
 import sys
+from collections.abc import Coroutine
 from contextlib import suppress
+from typing import Any
 
 _OTHER_FILES = 1024
 
@@ -12,6 +15,25 @@ def prepare(open_files: int) -> None:
     """Call this before the agent's file is imported, so that its own call of `telemetry.configure` wins."""
     _allow_open_files(open_files + _OTHER_FILES)
     _export_spans_if_asked()
+
+
+def run_despite_exits(loop: asyncio.Runner, work: Coroutine[Any, Any, None]) -> None:
+    """Run `work` to its end, even if another task, such as one that a node started, calls `sys.exit`.
+
+    asyncio then stops its loop, but also keeps the exception for whoever awaits that task. So once the
+    loop goes on, the node fails as if it had exited itself.
+    """
+    task = loop.get_loop().create_task(work)
+
+    async def wait() -> None:
+        await task
+
+    while True:
+        try:
+            return loop.run(wait())
+        except SystemExit as error:
+            if task.done() and not task.cancelled() and task.exception() is error:
+                raise
 
 
 def log_unless_set_up() -> None:

@@ -7,7 +7,6 @@ import shutil
 import sys
 from dataclasses import dataclass
 
-from plait.cli.options import DEFAULT_MEMORY
 from plait.cli.stores import Key
 
 _PASSWORD = re.compile(r"://[^/]*:.+@|://.*[?&]\w*password=")
@@ -15,11 +14,11 @@ _PASSWORD = re.compile(r"://[^/]*:.+@|://.*[?&]\w*password=")
 
 @dataclass(frozen=True, slots=True)
 class Invocation:
-    """What `plait run` or `plait resume` was given. `app` is `None` if it is the agent's name."""
+    """What `plait run` or `plait resume` was given. `memory` and `app` are `None` if they were not."""
 
     target: str
     db: str
-    memory: str
+    memory: str | None
     app: str | None
 
     def command(self, verb: str, key: Key, *more: str) -> str:
@@ -42,7 +41,7 @@ class Invocation:
 
     def _locations(self) -> list[tuple[str, str, str]]:
         locations = [("--db", "PLAIT_DB", self.db)]
-        if self.memory != DEFAULT_MEMORY or "PLAIT_MEMORY" in os.environ:
+        if self.memory is not None:
             locations.append(("--memory", "PLAIT_MEMORY", self.memory))
         return locations
 

@@ -1,4 +1,4 @@
-"""Loading what the user wrote: `.env`, and the agent that `FILE[:NAME]` names."""
+"""Loading what the user wrote: `.env`, and the agent that `FILE[:NAME]` names with its options."""
 
 import ast
 import asyncio
@@ -10,16 +10,19 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from plait.cli.agent_file import AgentFile
 from plait.cli.failures import place
 from plait.cli.output import note
-from plait.errors import InvalidArgument, describe
+from plait.errors import InvalidArgument, describe, suggest
 
 if TYPE_CHECKING:
     from plait.agents import BaseAgent
+    from plait.runners import RunnerOptions
 
 DEFAULT_NAME = "root_agent"
+OPTIONS_NAME = "runner_options"
 _FILE_IN_FOLDER = "agent.py"
 
 
@@ -37,6 +40,11 @@ def load_env() -> None:
 
 def load_agent(target: str) -> "BaseAgent":
     """The agent that `FILE[:NAME]` names. Call this outside an event loop."""
+    return load_agent_file(target).agent
+
+
+def load_agent_file(target: str) -> AgentFile:
+    """Like `load_agent`, with the file's `runner_options`."""
     file, name = _split(target)
     folder = Path.cwd()
     try:
@@ -67,7 +75,24 @@ def load_agent(target: str) -> "BaseAgent":
         note(
             f"{file} changed the working folder, so relative database paths start at {Path.cwd()}.", "yellow"
         )
-    return found
+    return AgentFile(found, _checked_options(getattr(module, OPTIONS_NAME, {}), file))
+
+
+def _checked_options(given: object, file: Path) -> "RunnerOptions":
+    """`Runner` checks the values."""
+    from plait.runners import RunnerOptions
+
+    if not isinstance(given, dict):
+        raise InvalidArgument(
+            f"{OPTIONS_NAME} in {file} is of type {type(given).__name__}. Make it with "
+            "plait.runners.RunnerOptions(...)."
+        )
+    for name in given:
+        if name not in (known := RunnerOptions.__annotations__):
+            raise InvalidArgument(
+                f"{OPTIONS_NAME} in {file} has {name!r}, which is no option. {suggest(str(name), known)}"
+            )
+    return cast(RunnerOptions, given)
 
 
 def _split(target: str) -> tuple[Path, str]:

@@ -29,6 +29,16 @@ Memory = Annotated[
         "--memory", envvar="PLAIT_MEMORY", metavar="PATH_OR_URL", help="A SQLite file or PostgreSQL."
     ),
 ]
+# For commands that load an agent file, whose own memory is used unless this is given.
+AgentMemory = Annotated[
+    str | None,
+    typer.Option(
+        "--memory",
+        envvar="PLAIT_MEMORY",
+        metavar="PATH_OR_URL",
+        help=f"A SQLite file or PostgreSQL. Default: the file's, or {DEFAULT_MEMORY}.",
+    ),
+]
 App = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The app that the sessions are in. Default: the agent's name."),

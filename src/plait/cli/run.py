@@ -9,7 +9,7 @@ import typer
 
 from plait.cli import options, stores
 from plait.cli.invocation import Invocation
-from plait.cli.loading import load_agent
+from plait.cli.loading import load_agent_file
 from plait.cli.output import note, reserve_stdout, show, show_json
 from plait.errors import InvalidArgument, describe
 
@@ -43,7 +43,7 @@ def run(
     app: options.App = None,
     abandon: Annotated[bool, typer.Option("--abandon", help="Drop the session's paused turn.")] = False,
     db: options.Db = options.DEFAULT_DB,
-    memory: options.Memory = options.DEFAULT_MEMORY,
+    memory: options.AgentMemory = None,
     as_json: Json = False,
 ) -> None:
     """Run an agent on a message, or chat with it."""
@@ -54,16 +54,16 @@ def run(
         files = [messages.attachment(path) for path in attach or ()]
         text = messages.standard_input() if message == "-" else message
         content = None if text is None else messages.compose(text, files)
-        agent = load_agent(target)
+        file = load_agent_file(target)
 
         from plait.cli.conversation import conversation
 
         key = stores.Key(
-            app_name=agent.name if app is None else app,
+            app_name=file.agent.name if app is None else app,
             user_id=user,
             session_id=new_id() if session is None else session,
         )
-        with conversation(agent, key, Invocation(target, db, memory, app), json_out) as talk:
+        with conversation(file, key, Invocation(target, db, memory, app), json_out) as talk:
             if session is None and not as_json:
                 note(f"Session {key['session_id']}")
             status = talk.send(content, abandon) if content else _chat(talk, files, abandon)
@@ -86,20 +86,20 @@ def resume(
     user: options.OfUser = None,
     app: options.App = None,
     db: options.Db = options.DEFAULT_DB,
-    memory: options.Memory = options.DEFAULT_MEMORY,
+    memory: options.AgentMemory = None,
     as_json: Json = False,
 ) -> None:
     """Answer a paused run, or go on after a crash, a failure or a cancel."""
     with _json_output(as_json) as json_out:
         if interrupt and not answer:
             raise InvalidArgument("--interrupt needs an --answer.")
-        agent = load_agent(target)
+        file = load_agent_file(target)
 
         from plait.cli.conversation import conversation
 
-        app_name = agent.name if app is None else app
+        app_name = file.agent.name if app is None else app
         key = stores.with_sessions(db, lambda service: stores.find(service, session, app_name, user))
-        with conversation(agent, key, Invocation(target, db, memory, app), json_out) as talk:
+        with conversation(file, key, Invocation(target, db, memory, app), json_out) as talk:
             status = talk.answer(interrupt or [], answer) if answer else talk.resume()
     raise typer.Exit(status)
 

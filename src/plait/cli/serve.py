@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from plait.cli import hosting, options, worker
-from plait.cli.loading import load_agent
+from plait.cli import agent_file, hosting, options, worker
+from plait.cli.loading import load_agent_file
 from plait.cli.output import note, show
 from plait.limits import DEFAULT_MAX_BODY_BYTES
 
@@ -34,14 +34,17 @@ def serve(
     ] = None,
     app: options.App = None,
     db: options.Db = options.DEFAULT_DB,
-    memory: options.Memory = options.DEFAULT_MEMORY,
+    memory: options.AgentMemory = None,
     max_runs: Annotated[int, typer.Option(metavar="N", min=1, help="How many runs may go on at once.")] = 500,
     max_body_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="The largest request body.")
     ] = DEFAULT_MAX_BODY_BYTES,
     lease_seconds: Annotated[
-        float, typer.Option(metavar="N", help="How long after a crash its runs are taken up.")
-    ] = 30,
+        float | None,
+        typer.Option(
+            metavar="N", help="How long after a crash its runs are taken up. Default: the file's, or 30."
+        ),
+    ] = None,
     drain_seconds: Annotated[
         float, typer.Option(metavar="N", min=0, help="How long a running step gets to finish at shutdown.")
     ] = 20,
@@ -57,9 +60,6 @@ def serve(
 ) -> None:
     """Serve an agent over HTTP, with an inspector."""
     from plait import server
-    from plait.memory import MemoryStore
-    from plait.runners import Runner
-    from plait.sessions import session_service
     from plait.workers import Fleet
 
     config = None
@@ -75,10 +75,9 @@ def serve(
             tls_server_name=tls_server_name,
         )
     hosting.prepare(max_runs * _FILES_PER_RUN)
-    agent = load_agent(target)
+    file = load_agent_file(target)
     hosting.log_unless_set_up()
-    sessions, store = session_service(db), MemoryStore(memory)
-    runner = Runner(agent.name if app is None else app, agent, sessions, store, lease_seconds)
+    runner = file.runner(app, db, memory, lease_seconds, lazy_memory=False)
     api = server.create_app(
         Fleet(runner, config) if config else runner,
         token=token,
@@ -94,11 +93,8 @@ def serve(
         show(f"Serving {runner.app_name} at {url}")
         note("Ctrl-C stops it.")
 
-    async def main() -> None:
+    with asyncio.Runner() as loop:
         try:
-            async with sessions, runner:
-                await server.serve(api, host=host, port=port, on_ready=ready)
+            hosting.run_despite_exits(loop, server.serve(api, host=host, port=port, on_ready=ready))
         finally:
-            await store.close()
-
-    asyncio.run(main())
+            loop.run(agent_file.close(runner))

@@ -282,6 +282,7 @@ def _show_conversation(session: "Session") -> None:
                 speaker = event.author
                 show(f"\n{speaker}", "cyan")
             lines += ["(cut short)"] if event.interrupted else []
+            lines += ["(blocked by a middleware)"] if event.outcome == "blocked" else []
             show("  " + "\n".join(lines).replace("\n", "\n  "))
 
 

@@ -67,6 +67,10 @@ class Transcript:
                 self._tool(event.author, tool)
             case _ if event.is_final_response():
                 self._answer(event)
+            case _ if event.outcome == "blocked":
+                self.end()
+                self._remark("A middleware blocked the turn.", "yellow")
+                self._queue.append(Passage(speaker, event.get_text(), done=True))
             case _ if event.partial:
                 self._piece(speaker, event.get_text())
             case _ if event.content and event.content.role != "user":

@@ -1,5 +1,6 @@
 """The two ways in which `plait run` reports: text for a person, and JSON lines for a program."""
 
+import math
 from typing import TextIO
 
 from plait.cli import answers
@@ -31,6 +32,8 @@ class TextView:
 
     def turn_ended(self, session: Session) -> None:
         self._transcript = Transcript()
+        if session.usage.cost:
+            note(f"Cost: {_dollars(session.usage.cost)} for {session.usage.total_token_count:,} tokens.")
         if session.status == "paused":
             for question in session.interrupts:
                 self._show_question(session, question)
@@ -59,7 +62,7 @@ class JsonView:
         self._answer = Event()
 
     def event(self, event: Event) -> None:
-        if event.is_final_response():
+        if event.outcome in ("completed", "blocked"):
             self._answer = event
         show_json({"type": "event", **jsonable(event)}, self._out)
 
@@ -76,6 +79,11 @@ class JsonView:
             ]
         result = {"text": answer.get_text(), "truncated": answer.interrupted, "resume_commands": commands}
         show_json({"type": "result", **facts(session), **result, "state": session.state}, self._out)
+
+
+def _dollars(cost: float) -> str:
+    """An amount to the cent, or to two digits if it is less than ten cents."""
+    return f"${cost:,.{max(2, 1 - math.floor(math.log10(cost)))}f}"
 
 
 def _commands(invocation: Invocation, session: Session, question: Interrupt) -> list[str]:

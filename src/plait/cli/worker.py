@@ -5,17 +5,15 @@ import os
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from plait.cli import hosting, options
-from plait.cli.loading import load_agent
+from plait.cli import agent_file, hosting, options
+from plait.cli.loading import load_agent_file
 from plait.cli.output import note
-from plait.cli.stores import LazyMemory
 
 if TYPE_CHECKING:
-    from plait.memory import MemoryStore
     from plait.workers import TemporalConfig, Worker
 
 API_KEY_VARIABLE = "TEMPORAL_API_KEY"
@@ -58,15 +56,19 @@ def worker(
     target: options.Target,
     temporal: Annotated[str, ADDRESS],
     db: options.Db = options.DEFAULT_DB,
-    memory: options.Memory = options.DEFAULT_MEMORY,
+    memory: options.AgentMemory = None,
     app: options.App = None,
     concurrency: Annotated[int, typer.Option(metavar="N", help="How many runs at once.")] = 50,
     drain_seconds: Annotated[
         float, typer.Option(metavar="S", help="How long a stop waits for steps to end.")
     ] = 20,
     lease_seconds: Annotated[
-        float, typer.Option(metavar="S", help="How long this worker keeps its sessions if it dies.")
-    ] = 30,
+        float | None,
+        typer.Option(
+            metavar="S",
+            help="How long this worker keeps its sessions if it dies. Default: the file's, or 30.",
+        ),
+    ] = None,
     namespace: Namespace = DEFAULT_NAMESPACE,
     task_queue: TaskQueue = DEFAULT_TASK_QUEUE,
     tls: Tls = False,
@@ -77,8 +79,6 @@ def worker(
 ) -> None:
     """Run an agent's turns for a Temporal server, until SIGTERM or Ctrl-C."""
     from plait.database.address import parse
-    from plait.runners import Runner
-    from plait.sessions import session_service
     from plait.workers import Worker
 
     config = temporal_config(
@@ -92,20 +92,21 @@ def worker(
         tls_server_name=tls_server_name,
     )
     hosting.prepare(max(concurrency, 0) * _FILES_PER_RUN)
-    agent, service, store = load_agent(target), session_service(db), LazyMemory(memory)
+    file = load_agent_file(target)
     hosting.log_unless_set_up()
-    runner = Runner(
-        agent.name if app is None else app, agent, service, cast("MemoryStore", store), lease_seconds
-    )
+    runner = file.runner(app, db, memory, lease_seconds)
     working = Worker(runner, config, concurrency=concurrency, drain_seconds=drain_seconds)
-    if parse(db).kind != "sqlite" and parse(memory, for_memory=True).kind == "sqlite":
+    in_file = (
+        "memory" not in file.options if memory is None else parse(memory, for_memory=True).kind == "sqlite"
+    )
+    if parse(db).kind != "sqlite" and in_file:
         note("Memory is in a file, which other machines don't share. Give --memory a PostgreSQL URL.")
     with asyncio.Runner() as loop:
         try:
-            loop.run(_work(working, f"Working for {runner.app_name!r} on task queue {task_queue!r}."))
+            greeting = f"Working for {runner.app_name!r} on task queue {task_queue!r}."
+            hosting.run_despite_exits(loop, _work(working, greeting))
         finally:
-            for part in (runner, store, service):
-                loop.run(part.close())
+            loop.run(agent_file.close(runner))
 
 
 async def _work(worker: "Worker", greeting: str) -> None:
