@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 from langgraph.constants import END, START
 
@@ -25,6 +25,7 @@ from plait.graph.nodes.llm import LlmNode
 from plait.graph.plan import NodeConfig, NodeSpec, Plan
 from plait.graph.routing import PathMap, Router
 from plait.graph.schema import StateSchema
+from plait.graph.signatures import NodeFunction, S, StateFunction
 from plait.graph.state import State
 from plait.middleware import Middleware
 from plait.models import Model
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from plait.code_executors import BaseCodeExecutor
     from plait.knowledge import LangchainKnowledgeSearchTool
     from plait.tools import MCPToolset
+
+Sent = TypeVar("Sent")
 
 
 class NodeOptions(TypedDict, total=False):
@@ -97,17 +100,30 @@ class CompiledStateGraph:
         return mermaid(self._plan)
 
 
-class StateGraph:
+class StateGraph(Generic[S]):
     """A graph under construction. `callbacks` apply to all its nodes. Each method returns the graph."""
 
-    def __init__(self, state_schema: type = State, callbacks: NodeCallbacks | None = None) -> None:
+    def __init__(self, state_schema: type[S] = State, callbacks: NodeCallbacks | None = None) -> None:  # type: ignore[assignment]
         self._plan = Plan(StateSchema(state_schema), callbacks)
 
-    def add_node(self, name: str, action: Callable[..., Any], **options: Unpack[NodeOptions]) -> Self:
+    @overload
+    def add_node(self, name: str, action: "NodeFunction[S]", **options: Unpack[NodeOptions]) -> Self: ...
+    @overload
+    def add_node(
+        self, name: str, action: "NodeFunction[Sent]", *, receives: type[Sent], **options: Unpack[NodeOptions]
+    ) -> Self: ...
+    def add_node(
+        self,
+        name: str,
+        action: Callable[..., Any],
+        *,
+        receives: type | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Self:
         """Add an async function that returns an update to the state, a `Command`, or `None`.
 
         It gets the state, and by naming them, `writer`, `async_writer`, `ctx`, `callback_ctx`,
-        `callbacks` and `memory`.
+        `callbacks` and `memory`. `receives` tells a type checker what `Send`s bring it in place of the state.
         """
         return self._add(name, lambda: FunctionNode(action), options)
 
@@ -245,9 +261,7 @@ class StateGraph:
         self._plan.edges.append((sources, end))
         return self
 
-    def add_conditional_edges(
-        self, source: str, path: Callable[[Any], Any], path_map: PathMap = None
-    ) -> Self:
+    def add_conditional_edges(self, source: str, path: StateFunction[S], path_map: PathMap = None) -> Self:
         """After `source`, go where `path(state)` says: to a node, `END`, a `Send`, or a list of those.
 
         `path_map` turns its results into nodes, or as a list, declares the nodes that it may name.
