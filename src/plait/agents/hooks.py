@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from plait.context.invocation import context_for
-from plait.errors import GraphError, InvalidArgument
+from plait.errors import Blocked, GraphError, InvalidArgument
 from plait.middleware import Middleware
 from plait.runtime.context import Paused, Scope
 from plait.runtime.deps import InputContext
@@ -89,24 +89,39 @@ class Hooks:
 
     async def around(self, name: str, value: Any, call: Hook, returns: type = object) -> Any:
         """Pass `value` through the hooks of this name to `call`, and its result back out."""
-        chain, ctx = self.named(name), await context_for(self.scope)
+        chain, ctx, run = self.named(name), await context_for(self.scope), self.scope.run
 
         async def enter(index: int, given: Any) -> Any:
-            if index:
-                check_type(chain[index - 1], given, type(value))
-            if index < len(chain):
+            # An outer hook may have caught an inner one's error, and be trying again.
+            if halt := run.halted_within(self._path):
+                raise halt
+            try:
+                if index:
+                    check_type(chain[index - 1], given, type(value))
+                if index == len(chain):
+                    return await self._call(call, given)
                 result = await chain[index](ctx, given, partial(enter, index + 1))
                 check_type(chain[index], result, returns)
                 return result
-            try:
-                result = await call(given)
             except Exception as error:
-                self._call_errors.append(error)
+                self._halt_unless_own(error)
                 raise
-            self.has_called = True
-            return result
 
         return await self._run(enter(0, value))
+
+    async def _call(self, call: Hook, value: Any) -> Any:
+        try:
+            result = await call(value)
+        except Exception as error:
+            self._call_errors.append(error)
+            raise
+        self.has_called = True
+        return result
+
+    def _halt_unless_own(self, error: Exception) -> None:
+        own = isinstance(error, self._expected) or any(error is known for known in self._call_errors)
+        if isinstance(error, Blocked) or (is_failure(error) and not own):
+            self.scope.run.halt(self._path, error)
 
     async def on_output(self, text: str) -> str:
         for hook in reversed(self.named("on_output")):
@@ -132,7 +147,5 @@ class Hooks:
             )
             raise run.halt(self._path, error) from None
         except Exception as error:
-            own = isinstance(error, self._expected) or any(error is known for known in self._call_errors)
-            if is_failure(error) and not own:
-                run.halt(self._path, error)
+            self._halt_unless_own(error)
             raise

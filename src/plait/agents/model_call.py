@@ -64,8 +64,7 @@ class _ModelCall(Step[dict[str, Any]]):
     async def _through_middleware(self, hooks: Hooks) -> dict[str, Any]:
         request, wraps = self._request, bool(hooks.named("on_model"))
         self._streams = hooks.let_text_stream
-        # A copy, since a hook may change the messages in place.
-        given = replace(request, contents=CopyOnReadList(list(request.contents))) if wraps else request
+        given = _editable(request) if wraps else request
         try:
             response = await hooks.around("on_model", given, self._send, LlmResponse)
         finally:
@@ -87,6 +86,8 @@ class _ModelCall(Step[dict[str, Any]]):
                 self._report(ExecutionPhase.ERROR, error=describe(error))
                 raise
         assert spent.response is not None
+        # A middleware may have several requests out at once.
+        self._report_end()
         response: LlmResponse = replace(spent.response, usage=spent.usage)
         self._response = response
         _describe(self._traced, self._model, response)
@@ -218,6 +219,16 @@ def _server(address: str | None) -> dict[str, Any]:
         return {}
     url = urlsplit(address)
     return {"server.address": url.hostname, "server.port": url.port or (443 if url.scheme == "https" else 80)}
+
+
+def _editable(request: LlmRequest) -> LlmRequest:
+    """A copy that a hook may change in place. The original's settings are shared by all of the agent's runs."""
+    return replace(
+        request,
+        contents=CopyOnReadList(list(request.contents)),
+        tools=list(request.tools),
+        config=request.config.model_copy(),
+    )
 
 
 def _checked(model: Model, response: LlmResponse, request: LlmRequest) -> dict[str, Any]:

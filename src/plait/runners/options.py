@@ -26,3 +26,4 @@ class RunnerOptions(TypedDict, total=False):
     middleware: Sequence[Middleware] | None
     deps: DepsFactory | None
     on_interrupt: Callable[[InterruptNotice], object] | None
+    record: bool

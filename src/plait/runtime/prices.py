@@ -37,7 +37,9 @@ class Prices:
     def __init__(self, given: Mapping[str, Mapping[str, float]] | None) -> None:
         if not (given is None or isinstance(given, Mapping)):
             raise InvalidArgument(f"prices must be a dict by the model's name, not {type(given).__name__}.")
-        self._own = {name: partial(_own_cost, _checked(name, price)) for name, price in (given or {}).items()}
+        self._own: dict[str, Rate] = {
+            name: partial(_own_cost, _checked(name, price)) for name, price in (given or {}).items()
+        }
         self._loaded: set[_Source] = set()
 
     def is_loaded(self, model: Model) -> bool:

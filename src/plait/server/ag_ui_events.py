@@ -65,6 +65,9 @@ class Translator:
         elif result.status == "cancelled":
             yield self.finished(core.RunFinishedCancelledOutcome())
         else:
+            # The protocol has no outcome for a blocked turn.
+            if result.status == "blocked":
+                yield core.CustomEvent(name="blocked", value=result.text)
             yield self.finished(core.RunFinishedSuccessOutcome(), result=result.text)
 
     def _step(self, node: NodeExecutionMetadata) -> Events:

@@ -19,6 +19,7 @@ export class Transcript {
   #drafts = new Map();
   #said = new Map();
   #tools = new Map();
+  #invocation = null;
 
   apply(event) {
     if (event.seq != null) {
@@ -27,6 +28,8 @@ export class Transcript {
     }
     const parts = event.content?.parts ?? [];
     const answers = parts.map((part) => part.function_response).filter(Boolean);
+    if (event.outcome === "blocked" && event.invocation_id !== this.#invocation) return this.#blockedInput(event, parts);
+    this.#invocation = event.invocation_id;
     if (!this.turns.length || (event.author === "user" && !answers.length)) this.#beginTurn(event, parts);
     if (event.outcome) return this.#end(event, parts);
     if (this.status !== "running" && this.status !== "paused") this.goOn();
@@ -45,7 +48,7 @@ export class Transcript {
     this.#turn.status = status;
     this.#turn.trace.halt(status === "paused" ? "waiting" : "stopped");
     for (const speaker of this.#drafts.keys()) this.#leaveDraft(speaker, status !== "completed" && status !== "paused");
-    if (status === "completed" || status === "cancelled") this.#withdrawQuestions();
+    if (["completed", "cancelled", "blocked"].includes(status)) this.#withdrawQuestions();
   }
 
   /** The run is found to have been resumed. */
@@ -80,7 +83,7 @@ export class Transcript {
   }
 
   #beginTurn(event, parts) {
-    if (this.#turn && this.status !== "completed" && this.status !== "failed") this.halt("cancelled");
+    if (this.#turn && !["completed", "failed", "blocked"].includes(this.status)) this.halt("cancelled");
     this.#withdrawQuestions();
     for (const known of [this.#drafts, this.#said, this.#tools]) known.clear();
     const text = event.author === "user" ? textOf(parts, false) : "";
@@ -160,10 +163,25 @@ export class Transcript {
     if (outcome === "failed") this.#add("error", { code: event.error_code, text: event.error_message });
     if (outcome === "cancelled") this.#add("notice", { text: "The run was cancelled" });
     if (outcome === "stalled") this.#add("notice", { text: "The server stopped during the run" });
+    if (outcome === "blocked") this.#showBlock(event, parts, "A middleware blocked the turn");
     if (outcome !== "completed") return;
     const text = textOf(parts, false);
     if (text && !this.#wasSaid(text)) this.#change(this.#addText(event), { text, interrupted: event.interrupted });
     this.#add("summary", { answered: Boolean(text) });
+  }
+
+  /** Only the reply to such a message is stored. A turn that has not ended stays as it is. */
+  #blockedInput(event, parts) {
+    if (!["running", "paused", "waiting", "stalled"].includes(this.status)) {
+      this.#beginTurn(event, parts);
+      this.halt("blocked");
+    }
+    this.#showBlock(event, parts, "A middleware blocked the message, which was not stored");
+  }
+
+  #showBlock(event, parts, notice) {
+    this.#add("notice", { text: notice });
+    this.#change(this.#addText(event), { text: textOf(parts, false) });
   }
 
   #wasSaid(text) {

@@ -51,7 +51,7 @@ export function listed(listing, list, sync, whenEmpty) {
   return { element: h("div.scroll", {}, state, list, more), render };
 }
 
-const TONES = { completed: "done", paused: "waiting", cancelled: "stopped", stalled: "stopped", forked: "stopped", new: "idle" };
+const TONES = { completed: "done", paused: "waiting", cancelled: "stopped", blocked: "stopped", stalled: "stopped", forked: "stopped", new: "idle" };
 
 /** The colour in which a session's status is shown, named like the status of a node. */
 export const toneOf = (status) => TONES[status] ?? status;
