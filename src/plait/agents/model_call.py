@@ -16,7 +16,7 @@ from plait.limits import MAX_VALUE_BYTES
 from plait.models import LlmRequest, LlmResponse, Model
 from plait.runtime.context import Scope
 from plait.runtime.step import Step
-from plait.sessions.snapshot import CopyOnReadList
+from plait.sessions.snapshot import CopyOnReadList, uncopied
 from plait.types import Content, Part
 
 logger = logging.getLogger(__name__)
@@ -78,6 +78,9 @@ class _ModelCall(Step[dict[str, Any]]):
     async def _send(self, request: LlmRequest) -> LlmResponse:
         """One request to the model. A middleware may send none, or several."""
         run = self.scope.run
+        if isinstance(request.contents, CopyOnReadList):
+            # The model reads every message, and needs no copy of those that no hook has reached.
+            request = replace(request, contents=uncopied(request.contents))
         async with run.budget.spend(self._model, request, partial(run.halt, self.path)) as spent:
             try:
                 self._report_start(request)
