@@ -16,8 +16,9 @@ from plait import telemetry
 from plait.agents import LlmAgent
 from plait.errors import RunFailed
 from plait.graph import ExecutionPhase, ToolExecutionMetadata, interrupt
+from plait.middleware import Redact
 from plait.models import LlmResponse, OpenAIModel
-from plait.testing import ScriptedModel
+from plait.testing import ScriptedModel, tool_call
 from plait.types import GenerateContentConfig, UsageMetadata, as_content
 from tests.support.graphs import App, chain
 from tests.support.mcp_servers import RawServer
@@ -218,3 +219,25 @@ async def test_mcp_node_has_a_tools_events_and_span(fails, traced, tmp_path):
     assert tool.parent.span_id == spans["node act"].context.span_id
     assert tool.attributes["gen_ai.tool.call.id"] == start.tool_id == end.tool_id
     assert tool.status.status_code == (StatusCode.ERROR if fails else StatusCode.UNSET)
+
+
+async def test_spans_hold_only_what_middleware_lets_through(traced):
+    class RedactReplies(Redact):
+        async def on_output(self, ctx, text):
+            return text.replace("hush", "[redacted]")
+
+    def find(ctx):
+        return "hush result"
+
+    def fail():
+        raise OSError("hush error")
+
+    exporter = traced(capture_content=True)
+    model = ScriptedModel([[tool_call("find"), tool_call("fail")], "hush reply"])
+    agent = LlmAgent("a", model=model, tools=[find, fail])
+    events = await App(agent, middleware=[RedactReplies("hush")], deps=lambda ids: "hush").send(
+        "hush question"
+    )
+    exported = "".join(span.to_json() for span in exporter.get_finished_spans())
+    assert all(f"[redacted] {what}" in exported for what in ("question", "result", "error", "reply"))
+    assert "hush" not in exported + repr(events)

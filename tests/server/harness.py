@@ -86,11 +86,13 @@ class Client(httpx2.AsyncClient):
 
 
 class Servers(AsyncExitStack):
-    async def start(self, graph, service=None, memory=None, around=None, lease_seconds=30, **options):
+    async def start(
+        self, graph, service=None, memory=None, around=None, lease_seconds=30, runner_options=None, **options
+    ):
         """`around` makes the app that the API is mounted in. The client has `runner`, `api` and `server`."""
         service = service or InMemorySessionService()
         self.push_async_callback(service.close)
-        runner = Runner("app", agent_of(graph), service, memory, lease_seconds)
+        runner = Runner("app", agent_of(graph), service, memory, lease_seconds, **runner_options or {})
         api = create_app(runner, **{"drain_seconds": 0} | options)
         config = uvicorn.Config(around(api) if around else api, port=0, log_config=None, ws="none")
         config.load()

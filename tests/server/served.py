@@ -1,6 +1,7 @@
 """The agent that the tests of `plait serve` run. Files in the working directory steer it."""
 
 import asyncio
+import sys
 from pathlib import Path
 
 from plait.graph import GraphAgent, State, StateGraph, interrupt
@@ -11,8 +12,14 @@ def note(state, node):
         print(node, file=log)
 
 
+async def leave():
+    sys.exit(3)
+
+
 async def first(state):
     note(state, "first")
+    if state["user_input"] == "exit":
+        await asyncio.gather(leave())
 
 
 async def wait(state):

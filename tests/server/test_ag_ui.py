@@ -11,6 +11,7 @@ import pytest
 from plait.agents import LlmAgent
 from plait.errors import ModelError
 from plait.graph import NodeCallbacks, StateGraph, interrupt
+from plait.middleware import Blocked, Middleware
 from plait.testing import ScriptedModel, tool_call
 from tests.server.harness import Gate, S, assert_refused, echo, refunds
 from tests.support.graphs import chain, side_by_side, texts
@@ -196,3 +197,13 @@ async def test_two_answers_to_one_interrupt_are_refused(serve):
     response = await client.post(ROUTE, json={"threadId": "s", "runId": "r", "messages": [], "resume": both})
     assert_refused(response, 422, "invalid", "twice")
     assert (await client.read(S))["status"] == "paused"
+
+
+async def test_a_blocked_turn_gives_its_reply_and_says_that_it_was_blocked(chat):
+    class Guard(Middleware):
+        async def on_input(self, ctx, message):
+            raise Blocked("Not here.")
+
+    run = await (await chat(chain(echo), runner_options={"middleware": [Guard()]}))("casino")
+    assert said(run) == [("user", "casino"), ("assistant", "Not here.")]
+    assert [event["name"] for event in of_type(run, "CUSTOM")] == ["blocked"]

@@ -239,3 +239,13 @@ async def test_with_temporal_a_worker_runs_the_turns(start, temporal_address):
     assert (read[-1].data["text"], ran("ask")) == ("yes", ["first", "wait", "last"])
     client.process.terminate()
     await stopped(client)
+
+
+async def test_exit_in_a_task_that_a_node_started_fails_only_that_run(start):
+    client = await start()
+    for _ in range(2):
+        assert "It called sys.exit(3)" in (await client.say("exit")).json()["error"]
+    assert (await client.say("hello")).json()["text"] == "done"
+    client.process.send_signal(signal.SIGTERM)
+    errors = (await client.process.communicate())[1].decode()
+    assert (client.process.returncode, "Traceback" in errors) == (0, False), errors

@@ -10,6 +10,7 @@ from fastapi import FastAPI
 from playwright.async_api import expect
 
 from plait.graph import State, StateGraph, interrupt
+from plait.middleware import Blocked, Middleware
 from tests.server.harness import Servers, refunds
 from tests.server.inspector_browser import Person, PlaitServe, chromium
 
@@ -436,4 +437,33 @@ async def test_signed_in_user_acts_as_themselves_and_cannot_fork(visitor):
         await visitor.sees("amount", state)
         await expect(state.get_by_role("button", name="Fork from here")).to_have_count(0)
         assert len((await client.read("/v1/users/ada/sessions"))["items"]) == 1
+        await visitor.leave()
+
+
+async def test_blocked_turns_show_their_reply_and_the_next_turn_goes_on(visitor):
+    class Guard(Middleware):
+        async def on_input(self, ctx, message):
+            if message.get_text() == "casino":
+                raise Blocked("Not that topic.")
+            return message
+
+    async def reply(state):
+        if state["user_input"] == "secret":
+            raise Blocked("Not that answer.")
+        return {"last_response": "Welcome."}
+
+    async with Servers() as servers:
+        graph = StateGraph(State).add_node("reply", reply).set_entry_point("reply")
+        client = await servers.start(graph, runner_options={"middleware": [Guard()]})
+        await visitor.visit(str(client.base_url))
+        for message, shown, status in [
+            ("secret", "Not that answer.", "blocked"),
+            ("hello", "Welcome.", "completed"),
+            ("casino", "Not that topic.", "blocked"),
+        ]:
+            await visitor.say(message)
+            await visitor.sees(shown)
+            await visitor.sees_status(status)
+        await visitor.sees("A middleware blocked the turn")
+        await visitor.sees("A middleware blocked the message")
         await visitor.leave()
