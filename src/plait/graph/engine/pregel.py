@@ -69,15 +69,19 @@ class Engine:
             "configurable": {"thread_id": RUN, CHECKPOINTS: host.checkpoints},
             "recursion_limit": max_steps + 2,
         }
-        # Without this, LangGraph would take the graph for a subgraph of whatever node it is run from.
-        outer = var_child_runnable_config.set(None)
-        try:
-            async for _ in self._pregel.astream(
-                None, config, context=host, stream_mode=[], durability="sync", control=control
-            ):
-                pass
-        finally:
-            var_child_runnable_config.reset(outer)
+        await run_from_checkpoint(self._pregel, config, host, control)
+
+
+async def run_from_checkpoint(pregel: Any, config: dict[str, Any], context: Any, control: RunControl) -> None:
+    # Without this, LangGraph would take the graph for a subgraph of whatever node it is run from.
+    outer = var_child_runnable_config.set(None)
+    try:
+        async for _ in pregel.astream(
+            None, config, context=context, stream_mode=[], durability="sync", control=control
+        ):
+            pass
+    finally:
+        var_child_runnable_config.reset(outer)
 
 
 class _LeanNode(Runnable[Any, Any]):
