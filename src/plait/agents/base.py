@@ -4,7 +4,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from plait.agents import history
 from plait.context.invocation import InvocationContext, context_for, scope_of
@@ -15,11 +15,9 @@ from plait.runtime.context import Reported, Scope, unfinished_messages
 from plait.runtime.interrupts import Terms
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools import BaseToolset
+from plait.tools.agent import AgentTool
 from plait.tools.base import Approval
 from plait.types import Content, Part, as_content
-
-if TYPE_CHECKING:
-    from plait.agents.agent_tool import AgentTool
 
 # How many agents may run within each other, by whatever means. An `LlmAgent` counts as two.
 MAX_NESTING = 200
@@ -98,13 +96,11 @@ class BaseAgent:
         input_schema: Any = None,
         require_approval: Approval = False,
         **terms: Unpack[Terms],
-    ) -> "AgentTool":
+    ) -> AgentTool:
         """This agent as a tool. It sees the call's arguments, and none of the caller's history, state or memory.
 
         The one argument is `request`, unless `input_schema`, a pydantic model or a JSON Schema, names others.
         """
-        from plait.agents.agent_tool import AgentTool
-
         return AgentTool(
             self,
             name=name,

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from plait.agents.agent_tool import toolsets_within
 from plait.agents.base import AgentResult, BaseAgent
 from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
@@ -16,6 +15,7 @@ from plait.models import Model
 from plait.runtime.context import Scope
 from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.tools import BaseTool, BaseToolset
+from plait.tools.agent import toolsets_within
 from plait.types import Content, GenerateContentConfig
 
 MAX_TRANSFERS = 10

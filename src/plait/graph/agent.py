@@ -6,8 +6,7 @@ from typing import Any
 from langgraph.errors import ParentCommand
 from langgraph.types import Command
 
-from plait.agents import BaseAgent
-from plait.agents.base import AgentResult, take_own_input
+from plait.agents.base import AgentResult, BaseAgent, take_own_input
 from plait.errors import GraphError
 from plait.graph.builder import CompiledStateGraph
 from plait.graph.engine.checkpoints import Checkpoints

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from langgraph.constants import END, START
 
-from plait.agents import BaseAgent
-from plait.agents.base import check_name
+from plait.agents.base import BaseAgent, check_name
 from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
 from plait.agents.toolbox import Tools

@@ -5,8 +5,8 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 from langgraph.graph.state import CompiledStateGraph
 
-from plait.agents import BaseAgent, history
-from plait.agents.base import AgentResult
+from plait.agents import history
+from plait.agents.base import AgentResult, BaseAgent
 from plait.agents.tool_call import NO_RESULT
 from plait.errors import GraphError
 from plait.graph.engine.checkpoints import Checkpoints

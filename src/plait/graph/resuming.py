@@ -2,8 +2,8 @@
 
 from collections.abc import Container, Iterator
 
-from plait.agents import BaseAgent, LlmAgent
-from plait.agents.agent_tool import SEGMENT, AgentTool
+from plait.agents.base import BaseAgent
+from plait.agents.llm import LlmAgent
 from plait.agents.loop import ToolLoop
 from plait.errors import ResumeError
 from plait.graph.agent import GraphAgent
@@ -18,6 +18,7 @@ from plait.sessions.codec import Codec
 from plait.sessions.head import OpenInterrupt
 from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.sessions.records import Record
+from plait.tools.agent import SEGMENT, AgentTool
 
 
 def check_resumable(graph: CompiledStateGraph, checkpoints: Checkpoints) -> None:
@@ -116,7 +117,8 @@ def _called_agent(caller: object, segment: str) -> BaseAgent | None:
         return None
     if name not in loop.tools and not loop.toolsets:
         raise GraphChanged(f"tool {name!r}, the agent in which it stopped, is gone")
-    return tool.agent if isinstance(tool := loop.tools.get(name), AgentTool) else None
+    tool = loop.tools.get(name)
+    return tool.agent if isinstance(tool, AgentTool) and isinstance(tool.agent, BaseAgent) else None
 
 
 def _loop_of(place: object) -> ToolLoop | None:

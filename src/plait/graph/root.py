@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from plait.agents import BaseAgent
+from plait.agents.base import BaseAgent
 from plait.agents.history import input_text, turn_start
 from plait.agents.loop import ToolLoop
 from plait.errors import ResumeError

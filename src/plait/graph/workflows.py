@@ -6,7 +6,7 @@ from typing import Any
 
 from langgraph.constants import END
 
-from plait.agents import BaseAgent
+from plait.agents.base import BaseAgent
 from plait.context.invocation import STATE_KEY_ESCALATE
 from plait.errors import InvalidArgument, check_count
 from plait.graph.agent import GraphAgent

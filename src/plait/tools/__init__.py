@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from plait.exports import lazy
+from plait.tools.agent import AgentTool
 from plait.tools.base import BaseTool, BaseToolset
 from plait.tools.function import FunctionTool
 from plait.tools.mcp import (
@@ -14,10 +15,9 @@ from plait.tools.mcp import (
 )
 
 if TYPE_CHECKING:
-    from plait.agents.agent_tool import AgentTool
     from plait.tools.langchain import LangChainTool
 else:
-    __getattr__ = lazy(__name__, AgentTool="plait.agents.agent_tool", LangChainTool="plait.tools.langchain")
+    __getattr__ = lazy(__name__, LangChainTool="plait.tools.langchain")
 
 # tRPC-Agent's spelling.
 BaseToolSet = BaseToolset

@@ -8,8 +8,9 @@ from typing import Any
 
 from langgraph.types import Command
 
-from plait.agents import BaseAgent, LlmAgent, history
-from plait.agents.base import AgentResult
+from plait.agents import history
+from plait.agents.base import AgentResult, BaseAgent
+from plait.agents.llm import LlmAgent
 from plait.agents.loop import ToolLoop
 from plait.context.callables import resolve
 from plait.errors import GraphError

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from plait.agents.agent_tool import toolsets_within
 from plait.agents.loop import ToolLoop
 from plait.graph.nodes.base import Node, NodeCall, answered
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE_ID, STATE_KEY_LAST_TOOL_RESPONSE, STATE_KEY_MESSAGES
 from plait.tools import BaseToolset
+from plait.tools.agent import toolsets_within
 
 
 class LlmNode(Node):

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any, Unpack
+from typing import Any, Protocol, Unpack, runtime_checkable
 
-from plait.agents import history
-from plait.agents.base import AgentResult, BaseAgent
 from plait.context.invocation import InvocationContext, scope_of
 from plait.errors import GraphError, InvalidArgument, LimitExceeded
+from plait.events import USER
 from plait.jsonable import as_text
 from plait.runtime.context import Actor, AgentCall, Attempt, Paused, Scope
 from plait.runtime.interrupts import Terms
@@ -15,6 +14,7 @@ from plait.runtime.state import LocalState, Write
 from plait.schemas import Schema
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools.base import Approval, BaseTool, BaseToolset, checked_name, set_approval_terms
+from plait.types import Content, Part
 
 MAX_DEPTH = 10
 # Begins the path segment of an agent that a model's call has reached directly. The tool's name follows the ":".
@@ -33,6 +33,18 @@ _REQUEST = {
 }
 
 
+@runtime_checkable
+class Agent(Protocol):
+    """What the tool needs of a `BaseAgent`. Agents are built on tools, so this layer can't import that."""
+
+    name: str
+    description: str
+
+    async def _invoke(self, scope: Scope) -> Any: ...
+
+    def _toolsets(self) -> Iterable[BaseToolset]: ...
+
+
 class AgentTool(BaseTool):
     """An agent that a model may call. The arguments are those of `BaseAgent.as_tool`."""
 
@@ -41,7 +53,7 @@ class AgentTool(BaseTool):
 
     def __init__(
         self,
-        agent: BaseAgent,
+        agent: Agent,
         *,
         name: str | None = None,
         description: str | None = None,
@@ -49,7 +61,7 @@ class AgentTool(BaseTool):
         require_approval: Approval = False,
         **terms: Unpack[Terms],
     ) -> None:
-        if not isinstance(agent, BaseAgent):
+        if not isinstance(agent, Agent):
             raise InvalidArgument(
                 f"AgentTool takes an agent, not {type(agent).__name__}. Wrap a compiled graph in GraphAgent."
             )
@@ -83,7 +95,7 @@ class AgentTool(BaseTool):
             return result.structured
         return {"result": result.text or "", **({"truncated": True} if result.truncated else {})}
 
-    async def _invoke(self, scope: Scope, caller: Scope) -> AgentResult:
+    async def _invoke(self, scope: Scope, caller: Scope) -> Any:
         """The agent has an attempt of its own, since it may fail while the calling node goes on."""
         attempt = scope.attempt
         try:
@@ -126,7 +138,8 @@ class AgentTool(BaseTool):
             declared = self.parameters.get("properties", ()) if isinstance(valid, dict) else given
             fields = {key: value for key, value in given.items() if key in declared}
         text = as_text(self._schema.normalize(args)) if self._has_schema else args["request"]
-        return fields | {STATE_KEY_USER_INPUT: text, STATE_KEY_MESSAGES: [history.user_message(text)]}
+        message = Content(role="user", parts=[Part(text=text)], author=USER)
+        return fields | {STATE_KEY_USER_INPUT: text, STATE_KEY_MESSAGES: [message]}
 
     def _toolsets(self) -> list[BaseToolset]:
         if self._is_listing:
