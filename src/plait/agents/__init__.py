@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from plait.agents.base import BaseAgent
 from plait.agents.llm import LlmAgent
+from plait.agents.window.settings import Window
 from plait.context import InvocationContext
 from plait.exports import lazy
 
@@ -24,4 +25,5 @@ __all__ = [
     "LangGraphAgent",
     "LlmAgent",
     "ParallelAgent",
+    "Window",
 ]

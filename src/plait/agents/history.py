@@ -1,11 +1,15 @@
 """What one model sees of a conversation that several agents take part in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from plait.events import USER
 from plait.types import Content, Part, as_content
 
 _GO_ON = "Go on."
+
+# A message, or a tool call with its result, and where it is in the history. A turn's input has no place,
+# since it is sent wherever the history is cut.
+Entry = tuple[int | None, tuple[Content, ...]]
 
 
 def turn_start(messages: Sequence[Content]) -> int | None:
@@ -36,7 +40,17 @@ def with_input(messages: Sequence[Content], text: str) -> list[Content]:
 def view(
     messages: Sequence[Content], speaker: str, user_input: str | None, limit: int | None, recalled: str = ""
 ) -> list[Content]:
-    """The messages of a request. It ends on a user's message, and every tool call in it has its result.
+    """The messages of a request. It ends on a user's message, and every tool call in it has its result."""
+    start, entries = this_turn(messages, speaker, user_input, recalled)
+    turn = flattened(entries)
+    first = 0 if limit is None else oldest_turn(messages, start, speaker, limit - len(turn))
+    return flattened(seen(messages, first, start, speaker)) + turn
+
+
+def this_turn(
+    messages: Sequence[Content], speaker: str, user_input: str | None, recalled: str
+) -> tuple[int, list[Entry]]:
+    """Where the current turn starts, and what `speaker` sees of it.
 
     What others said in this turn before `speaker` first spoke comes ahead of the input, as its context.
     """
@@ -47,35 +61,34 @@ def view(
         request = user_message(_GO_ON)
     start = len(messages) if start is None else start
     own = next((i for i in range(start + 1, len(messages)) if _is_own(messages[i], speaker)), len(messages))
-    turn = _seen(messages, start + 1, own, speaker)
+    turn: list[Entry] = [*seen(messages, start + 1, own, speaker)]
     if recalled:
-        turn.append(as_content(recalled))
-    if again := _seen(messages, own, len(messages), speaker):
-        turn += [sent or request, *again]
-    if not again or request is not sent or again[-1].role == "model":
-        turn.append(request)
-    return _earlier(messages, start, speaker, None if limit is None else limit - len(turn)) + turn
+        turn.append((None, (as_content(recalled),)))
+    if again := list(seen(messages, own, len(messages), speaker)):
+        turn += [(None, (sent or request,)), *again]
+    if not again or request is not sent or again[-1][1][-1].role == "model":
+        turn.append((None, (request,)))
+    return start, turn
 
 
-def _earlier(messages: Sequence[Content], end: int, speaker: str, room: int | None) -> list[Content]:
-    """As many whole turns before `end` as fit the room."""
-    if room is None:
-        return _seen(messages, 0, end, speaker)
-    kept: list[Content] = []
+def oldest_turn(messages: Sequence[Content], end: int, speaker: str, room: int) -> int:
+    """Where the whole turns before `end` begin that have at most `room` messages together."""
     for start in range(end - 1, -1, -1):
-        message = messages[start]
-        if len(kept) >= room:
+        if room <= 0:
             break
-        if (
-            message.role != "model"
-            and message.author in (USER, None)
-            and not message.get_function_responses()
-        ):
-            turn = _seen(messages, start, end, speaker)
-            if len(turn) + len(kept) > room:
-                break
-            kept, end = turn + kept, start
-    return kept
+        if starts_turn(messages[start]):
+            room -= len(flattened(seen(messages, start, end, speaker)))
+            if room >= 0:
+                end = start
+    return end
+
+
+def starts_turn(message: Content) -> bool:
+    return message.role != "model" and message.author in (USER, None) and not message.get_function_responses()
+
+
+def flattened(entries: Iterable[Entry]) -> list[Content]:
+    return [message for _, messages in entries for message in messages]
 
 
 def _is_own(message: Content, speaker: str) -> bool:
@@ -83,8 +96,10 @@ def _is_own(message: Content, speaker: str) -> bool:
     return message.role == "model" and message.author in (speaker, None)
 
 
-def _seen(messages: Sequence[Content], start: int, end: int, speaker: str) -> list[Content]:
-    seen: list[Content] = []
+def seen(
+    messages: Sequence[Content], start: int, end: int, speaker: str
+) -> Iterator[tuple[int, tuple[Content, ...]]]:
+    """What `speaker` may see of `messages[start:end]`: its own tool calls, and what everybody said."""
     for index in range(start, end):
         message = messages[index]
         parts, mine = message.parts, message.author in (USER, speaker, None)
@@ -93,15 +108,14 @@ def _seen(messages: Sequence[Content], start: int, end: int, speaker: str) -> li
         elif calls := message.get_function_calls():
             results = messages[index + 1].get_function_responses() if index + 1 < end else []
             if mine and sorted(call.id or "" for call in calls) == sorted(r.id or "" for r in results):
-                seen += [_with_role(message), _with_role(messages[index + 1])]
+                yield index, (_with_role(message), _with_role(messages[index + 1]))
             continue
         else:
             plain = not message.get_function_responses() and any(part.text != "" for part in parts)
         if plain and mine:
-            seen.append(message if message.role in ("user", "model") else _with_role(message))
+            yield index, (message if message.role in ("user", "model") else _with_role(message),)
         elif plain and (text := message.get_text()):
-            seen.append(as_content(f"For context, {message.author} said:\n{text}"))
-    return seen
+            yield index, (as_content(f"For context, {message.author} said:\n{text}"),)
 
 
 def _with_role(message: Content) -> Content:

@@ -7,6 +7,7 @@ from plait.agents.base import AgentResult, BaseAgent
 from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
 from plait.agents.toolbox import Tools
+from plait.agents.window.settings import Window
 from plait.context import InvocationContext
 from plait.errors import GraphError, InvalidArgument, LimitExceeded
 from plait.events import Event, EventActions
@@ -49,6 +50,7 @@ class LlmAgent(BaseAgent):
         tool_choice: str = "auto",
         output_key: str | None = None,
         middleware: Sequence[Middleware] | None = None,
+        window: Window | None = None,
     ) -> None:
         super().__init__(name, description, sub_agents=sub_agents)
         self.disallow_transfer_to_parent = disallow_transfer_to_parent
@@ -67,6 +69,7 @@ class LlmAgent(BaseAgent):
                 tool_choice=tool_choice,
                 output_key=output_key,
                 middleware=middleware,
+                window=window,
                 other_tools=[_Transfer.name] if self.sub_agents else [],
             )
         except InvalidArgument as error:

@@ -1,8 +1,9 @@
 """The one loop of model calls and tool rounds, for LLM nodes and LLM agents alike."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,12 +12,14 @@ from plait.agents import history, prompts
 from plait.agents.hooks import checked_middleware
 from plait.agents.json_replies import find_answer
 from plait.agents.model_call import ModelReply, call_model
-from plait.agents.tool_call import ToolCall, run_round
-from plait.agents.toolbox import Toolbox, Tools, as_tools, by_name
+from plait.agents.tool_call import run_round
+from plait.agents.toolbox import Toolbox, Tools, as_tools, by_name, declaration
+from plait.agents.window.fitter import Fitter
+from plait.agents.window.settings import Window, check_window
 from plait.errors import Blocked, InvalidArgument, LimitExceeded, OutputError, check_count, suggest
 from plait.jsonable import as_text
 from plait.middleware import Middleware
-from plait.models import LlmRequest, Model
+from plait.models import LlmRequest, Model, ToolDeclaration
 from plait.runtime.context import Scope
 from plait.runtime.failures import mark_private
 from plait.runtime.steering import new_steering
@@ -29,6 +32,9 @@ from plait.types import Content, FunctionCall, GenerateContentConfig, Part, as_c
 
 DEFAULT_TOOL_ITERATIONS = 10
 _CHOICES = ("auto", "none", "required")
+
+# Sends the loop's request to the model, as the step that has this key.
+_Send = Callable[[LlmRequest, str], Awaitable[ModelReply]]
 
 
 @dataclass(slots=True)
@@ -63,6 +69,7 @@ class ToolLoop:
         tool_choice: str,
         output_key: str | None,
         middleware: Sequence[Middleware] | None,
+        window: Window | None,
         other_tools: Sequence[str] = (),
     ) -> None:
         if not isinstance(model, Model):
@@ -94,6 +101,10 @@ class ToolLoop:
         self.tools = by_name([*own, *(memory_tools.memory_tools() if memory else ())])
         if not (self.toolsets and isinstance(tool_choice, str)):
             _check_choice(tool_choice, [*self.tools, *other_tools])
+        self.window = window
+        if window is not None:
+            known = instruction if isinstance(instruction, str) else ""
+            check_window(window, self._request(known, [declaration(tool) for tool in self.tools.values()]))
 
     async def run(self, scope: Scope, ending: BaseTool | None = None) -> LoopResult:
         """Talk with the model until it answers, or until it calls the tool `ending`."""
@@ -113,7 +124,7 @@ class ToolLoop:
         return self.schema.instance(find_answer(text, self.schema, False)) if self.schema else text
 
     async def _talk(self, scope: Scope, toolbox: Toolbox, ending: BaseTool | None) -> LoopResult:
-        request = await self._first_request(scope, toolbox)
+        request, send = await self._begin(scope, toolbox)
         result, steered = LoopResult(), 0
         for number in itertools.count():
             if steering := await new_steering(scope, f"model {number}", steered):
@@ -121,10 +132,10 @@ class ToolLoop:
                     replace(request, contents=[*request.contents, *steering]),
                     steered + len(steering),
                 )
-            reply = await call_model(self.model, request, scope, f"model {number}")
+            reply = await send(request, f"model {number}")
             asked = reply.content.get_function_calls()
             if not asked:
-                return await self._conclude(result, reply, request, scope)
+                return await self._conclude(result, reply, request, scope, send)
             if number == self.max_tool_iterations:
                 raise LimitExceeded(
                     f"The model still asked for tools ({', '.join(call.name for call in asked)}) "
@@ -138,9 +149,10 @@ class ToolLoop:
             if self.tool_choice != "none":
                 # A choice that forced every reply to be a call would never let the model answer.
                 request = replace(request, tool_choice="auto")
-            shared = [call for call in calls if not call.is_private]
-            result.messages += _round_for_history(reply.content, shared, scope)
-            for call in shared:
+            result.messages += _round_for_history(allowed, scope, (reply.content, results))
+            for call in calls:
+                if call.is_private or allowed.is_built_in(call.request.name):
+                    continue
                 if ending is None or call.request.name != ending.name:
                     result.last_tool_response = as_text(call.response)
                 elif not call.failed:
@@ -151,26 +163,39 @@ class ToolLoop:
                 break
         return result
 
-    async def _first_request(self, scope: Scope, toolbox: Toolbox) -> LlmRequest:
+    async def _begin(self, scope: Scope, toolbox: Toolbox) -> tuple[LlmRequest, _Send]:
+        """The first request and how to send it. With a window, the history is added only as a request is sent."""
         state = scope.state.current()
-        instruction = await prompts.render(self.instruction, scope)
-        if self.schema:
-            instruction = f"{instruction}\n\n{prompts.ask_for(self.schema)}".lstrip()
+        request = self._request(await prompts.render(self.instruction, scope), toolbox.declarations)
         given = state.get(STATE_KEY_USER_INPUT)
         user_input = given if isinstance(given, str | None) else as_text(given)
         messages: Sequence[Content] = state.get(STATE_KEY_MESSAGES) or ()
-        recalled = await memory_tools.recalled_text(scope, user_input or instruction) if self.memory else ""
+        query = user_input or request.instruction
+        recalled = await memory_tools.recalled_text(scope, query) if self.memory else ""
+        if self.window:
+            fitter = Fitter(self.window, scope, toolbox, request, partial(_round_for_history, toolbox, scope))
+            await fitter.begin(messages, user_input, self.history_limit, recalled)
+            return request, partial(fitter.call, self.model)
+        contents = history.view(messages, scope.actor.speaker, user_input, self.history_limit, recalled)
+        return replace(request, contents=contents), lambda asked, key: call_model(
+            self.model, asked, scope, key
+        )
+
+    def _request(self, instruction: str, tools: Sequence[ToolDeclaration]) -> LlmRequest:
+        """A request that has all but its messages."""
+        if self.schema:
+            instruction = f"{instruction}\n\n{prompts.ask_for(self.schema)}".lstrip()
         return LlmRequest(
-            contents=history.view(messages, scope.actor.speaker, user_input, self.history_limit, recalled),
+            contents=(),
             instruction=instruction,
-            tools=toolbox.declarations,
+            tools=tools,
             tool_choice=self.tool_choice,
             output_schema=self.schema.json if self.schema else None,
             config=self.config,
         )
 
     async def _conclude(
-        self, result: LoopResult, reply: ModelReply, request: LlmRequest, scope: Scope
+        self, result: LoopResult, reply: ModelReply, request: LlmRequest, scope: Scope, send: _Send
     ) -> LoopResult:
         if self.schema:
             try:
@@ -178,7 +203,7 @@ class ToolLoop:
             except Mismatch as problem:
                 contents = [*request.contents, reply.content, as_content(prompts.ask_to_repair(problem))]
                 again = replace(request, contents=contents, tools=(), tool_choice="auto")
-                reply = await call_model(self.model, again, scope, "repair")
+                reply = await send(again, "repair")
                 try:
                     result.structured = _parse(reply, self.schema)
                 except Mismatch as still:
@@ -208,19 +233,21 @@ def _check_choice(choice: object, tools: Sequence[str]) -> None:
         raise InvalidArgument("tool_choice is 'required', but there is no tool to call.")
 
 
-def _round_for_history(reply: Content, shared: Sequence[ToolCall], scope: Scope) -> list[Content]:
-    """The shared calls and their results. A remark beside them stays out if it may be about private memory."""
-    if not shared:
+def _round_for_history(toolbox: Toolbox, scope: Scope, messages: Sequence[Content]) -> list[Content]:
+    """A round's shared calls and their results. A remark beside them stays out if it may be about private memory."""
+    reply, results, actor = messages[0], messages[-1], scope.actor
+    ids = {call.id for call in reply.get_function_calls() if not toolbox.is_private(call.name)}
+    if not ids:
         return []
-    ids, actor = {call.request.id for call in shared}, scope.actor
     parts = [
         part
         for part in reply.parts
         if (part.function_call.id in ids if part.function_call else not actor.private)
     ]
+    answers = [part for part in results.parts if part.function_response and part.function_response.id in ids]
     return [
         Content(role="model", parts=_without_thoughts(parts), author=actor.speaker),
-        Content(role="user", parts=[call.part for call in shared], author=actor.speaker),
+        Content(role="user", parts=answers, author=actor.speaker),
     ]
 
 

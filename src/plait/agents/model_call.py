@@ -27,11 +27,18 @@ class ModelReply:
     content: Content
     id: str
     truncated: bool
+    # The size of the request as the model counted it, or 0.
+    prompt_tokens: int = 0
 
 
-async def call_model(model: Model, request: LlmRequest, scope: Scope, key: str) -> ModelReply:
-    """The model's reply, or the one that it gave to the call `key` when this scope last ran."""
-    stored = await _ModelCall(scope, key, model, request).run()
+async def call_model(
+    model: Model, request: LlmRequest, scope: Scope, key: str, *, silent: bool = False
+) -> ModelReply:
+    """The model's reply, or the one that it gave to the call `key` when this scope last ran.
+
+    A `silent` call is for Plait's own use: it is reported, but its text is in no event.
+    """
+    stored = await _ModelCall(scope, key, model, request, silent).run()
     if writes := stored.pop("writes", None):
         scope.state.extend(writes)
     return ModelReply(**stored)
@@ -41,10 +48,10 @@ class _ModelCall(Step[dict[str, Any]]):
     kind = "model"
     what = "The model's reply"
 
-    def __init__(self, scope: Scope, key: str, model: Model, request: LlmRequest) -> None:
+    def __init__(self, scope: Scope, key: str, model: Model, request: LlmRequest, silent: bool) -> None:
         super().__init__(scope, key)
-        self._model, self._request = model, request
-        self._streams, self._requests_sent, self._started = True, 0, 0.0
+        self._model, self._request, self._silent = model, request, silent
+        self._streams, self._requests_sent, self._started = not silent, 0, 0.0
         # What the model last replied, until the event that reports it has been made.
         self._response: LlmResponse | None = None
 
@@ -63,7 +70,7 @@ class _ModelCall(Step[dict[str, Any]]):
 
     async def _through_middleware(self, hooks: Hooks) -> dict[str, Any]:
         request, wraps = self._request, bool(hooks.named("on_model"))
-        self._streams = hooks.let_text_stream
+        self._streams &= hooks.let_text_stream
         given = _editable(request) if wraps else request
         try:
             response = await hooks.around("on_model", given, self._send, LlmResponse)
@@ -127,9 +134,10 @@ class _ModelCall(Step[dict[str, Any]]):
         self._report_end()
 
     def on_stored(self, result: dict[str, Any]) -> None:
-        self.scope.emit(Event(content=result["content"], interrupted=result["truncated"]))
+        if not self._silent:
+            self.scope.emit(Event(content=result["content"], interrupted=result["truncated"]))
         self._report_end()
-        if result["truncated"]:
+        if result["truncated"] and not self._silent:
             logger.warning(
                 "The token limit cut the reply of %r short. Raise max_output_tokens.", self.scope.actor.author
             )
@@ -247,7 +255,13 @@ def _checked(model: Model, response: LlmResponse, request: LlmRequest) -> dict[s
         if not request.contents[-1].get_function_responses():
             raise ModelError(f"Model {model.model_name!r} gave an empty reply.", retryable=True)
     content = Content(role="model", parts=content.parts)
-    return {"content": content, "id": response.id or new_id(), "truncated": truncated}
+    counted = response.usage.prompt_token_count if response.usage else 0
+    return {
+        "content": content,
+        "id": response.id or new_id(),
+        "truncated": truncated,
+        "prompt_tokens": counted,
+    }
 
 
 def _with_text(content: Content, text: str) -> Content:

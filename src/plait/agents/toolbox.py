@@ -49,7 +49,7 @@ class Toolbox:
         self._tools, self._toolsets = by_name(tools), toolsets
         self._listed: dict[str, BaseTool] | None = None
         self._private = {name: tool.private for name, tool in self._tools.items()}
-        self.declarations = [ToolDeclaration(*_declared(tool)) for tool in self._tools.values()]
+        self.declarations = [declaration(tool) for tool in self._tools.values()]
 
     @property
     def has_private(self) -> bool:
@@ -58,6 +58,13 @@ class Toolbox:
     def is_private(self, name: str) -> bool:
         """An unknown name may be a private tool's, misspelt, and so may the arguments that came with it."""
         return self._private.get(name, self.has_private)
+
+    def add_built_in(self, tool: BaseTool) -> None:
+        """Let the model call a tool that is not in `declarations`, and whose name is free."""
+        self._tools[tool.name], self._private[tool.name] = tool, tool.private
+
+    def is_built_in(self, name: str) -> bool:
+        return name in self._tools and all(tool.name != name for tool in self.declarations)
 
     async def list_toolsets(self, scope: Scope) -> None:
         self._scope = scope
@@ -142,6 +149,10 @@ def by_name(tools: Iterable[BaseTool]) -> dict[str, BaseTool]:
         if named.setdefault(tool.name, tool) is not tool:
             raise InvalidArgument(f"Two tools are named {tool.name!r}. Rename one, or filter it out.")
     return named
+
+
+def declaration(tool: BaseTool) -> ToolDeclaration:
+    return ToolDeclaration(*_declared(tool))
 
 
 def _declared(tool: BaseTool) -> tuple[str, str, dict[str, Any]]:

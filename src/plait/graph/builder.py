@@ -10,6 +10,7 @@ from plait.agents.base import BaseAgent, check_name
 from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
 from plait.agents.toolbox import Tools
+from plait.agents.window.settings import Window
 from plait.errors import GraphError, InvalidArgument, suggest
 from plait.graph import policies
 from plait.graph.callbacks import NodeCallbacks
@@ -142,6 +143,7 @@ class StateGraph(Generic[S]):
         tool_choice: str = "auto",
         output_key: str | None = None,
         middleware: Sequence[Middleware] | None = None,
+        window: Window | None = None,
         **options: Unpack[NodeOptions],
     ) -> Self:
         """Add a model that answers `user_input`, after up to `max_tool_iterations` rounds of tool calls.
@@ -151,7 +153,8 @@ class StateGraph(Generic[S]):
         current turn is never cut. `memory` recalls before the call, and adds tools to remember, recall
         and forget. `tool_choice` is `"auto"`, `"none"`, or for the first reply alone `"required"` or a
         tool's name. `output_key` names a state key that gets the answer: its text, or with an
-        `output_schema` its validated object. `middleware` goes inside the runner's.
+        `output_schema` its validated object. `middleware` goes inside the runner's. `window` keeps each
+        request within a number of tokens.
         """
 
         def node() -> Node:
@@ -168,6 +171,7 @@ class StateGraph(Generic[S]):
                 tool_choice=tool_choice,
                 output_key=output_key,
                 middleware=middleware,
+                window=window,
             )
             return LlmNode(loop)
 

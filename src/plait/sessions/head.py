@@ -119,6 +119,8 @@ class Head:
     has_queue: bool = False
     # The names of the marks that are stored for this head.
     marks: list[str] = field(default_factory=list)
+    # Where each speaker's context window stands. Replaced, never changed in place: checkpoints share it.
+    windows: dict[str, Tree] = field(default_factory=dict)
 
     @classmethod
     def load(cls, data: bytes) -> Self:

@@ -84,7 +84,7 @@ async def copy_step(storage: Storage, key: SessionKey, number: int) -> StepCopy:
     record: Record = unpack(found[record_name(number)])
     events = await storage.events(key, 0, record["events"]) if record["events"] else []
     copied = Blobs()
-    await copied.fetch(storage, key, [record["values"], record.get("agent_states"), *map(unpack, events)])
+    await copied.fetch(storage, key, [*_trees(record), *map(unpack, events)])
     return StepCopy(record, events, copied)
 
 
@@ -95,7 +95,7 @@ def fork(source: StepCopy, edits: dict[str, Any], target: SessionWriter) -> None
     for tree in source.blobs.trees.values():
         target.cache.blobs.add(tree)
     head.begin_turn()
-    head.checkpoints = record["number"]
+    head.checkpoints, head.windows = record["number"], record.get("windows", {})
     record["invocation_id"] = head.invocation_id
     record["values"] |= encode_state(edits, target.codec)
     if edits and "routed" in record:
@@ -112,6 +112,11 @@ def check_fork_has_work(key: SessionKey, record: Record, codec: Codec) -> None:
             f"Session {key.session_id!r} has nothing to resume: it is a fork of a turn's last step. "
             "Send it a message, or fork an earlier step."
         )
+
+
+def _trees(record: Record) -> list[blobs.Tree]:
+    """Return the parts of a checkpoint that may refer to blobs."""
+    return [record["values"], record.get("agent_states"), record.get("windows")]
 
 
 def encode_state(state: dict[str, Any], codec: Codec) -> dict[str, blobs.Tree]:
@@ -139,7 +144,8 @@ async def prune(writer: SessionWriter, keep: int) -> int:
     steps = map(unpack, (await storage.get(key, names[-keep:])).values())
     kept = [
         writer.head.agent_states,
-        *(step.get(part) for step in steps for part in ("values", "agent_states")),
+        writer.head.windows,
+        *(tree for step in steps for tree in _trees(step)),
     ]
     await live.fetch(storage, key, [writer.head.state, *kept, *(tree for _, _, tree in writer.journal)])
     for after in range(0, writer.event_count, _EVENTS_PER_READ):

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from plait.sessions.blobs import FAN_OUT, Tag, Tree, pack, top_parts
+from plait.sessions.blobs import FAN_OUT, Tag, Tree, digest, pack, top_parts
 from plait.sessions.codec import Codec
 
 
@@ -49,6 +49,11 @@ class Values:
         else:
             tree = self.codec.encode(value, what, bounded=False)
         return self.codec.blobs.shorten(tree)
+
+    def fingerprint(self, key: str, items: list[Any]) -> str:
+        """Return a digest of a list. Items that it shares with the start of the state's `key` are not encoded again."""
+        chunked = self._encode_items(items, self._cached(key, list), f"State key {key!r}")
+        return digest(pack(top_parts(chunked.levels)))
 
     def _cached(self, key: str, kind: type) -> Chunked:
         known = self.lists.get(key) if key in self.growing else None

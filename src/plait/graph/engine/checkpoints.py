@@ -232,6 +232,8 @@ class Checkpoints:
         }
         if head.agent_states:
             record["agent_states"] = dict(head.agent_states)
+        if head.windows:
+            record["windows"] = head.windows
         writer.put(record_name(head.checkpoints), pack(record))
         head.state = state_only(record["values"])
 
