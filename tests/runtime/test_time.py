@@ -1,5 +1,7 @@
+"""The core of waiting, on every backend. `tests/workers` has the rest, under `background` and on Temporal."""
+
 import asyncio
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 from pydantic import BaseModel
@@ -8,27 +10,22 @@ from plait.agents import LlmAgent
 from plait.errors import InvalidArgument, NotAnApprover, ResumeError
 from plait.graph import interrupt
 from plait.runners import Caller, answer
-from plait.testing import Clock, ScriptedModel, tool_call
+from plait.storage.base import SessionKey
+from plait.testing import ScriptedModel, tool_call
 from tests.support.graphs import IDS, App, chain, texts
 from tests.support.waiting import until
-
-
-@pytest.fixture
-def clock():
-    with Clock(datetime(2030, 1, 7, 8, tzinfo=UTC)) as clock:
-        yield clock
 
 
 async def echo(state):
     return {"last_response": state["user_input"]}
 
 
-async def test_run_sleeps_for_a_week_and_a_queued_message_waits_behind_it(clock):
+async def test_run_sleeps_for_a_week_and_a_queued_message_waits_behind_it(service, clock):
     async def nap(state, ctx):
         if state["user_input"] == "nap":
             await ctx.sleep(timedelta(days=7))
 
-    app = App(chain(nap, echo))
+    app = App(chain(nap, echo), service)
     asleep = await app.run("nap")
     assert (asleep.status, asleep.interrupts) == ("waiting", [])
     assert asleep.wake_at == pytest.approx(clock.now().timestamp() + 7 * 86400, abs=60)
@@ -49,7 +46,7 @@ class Paid(BaseModel):
     euros: int
 
 
-async def test_signals_are_checked_used_once_in_order_and_time_out(clock):
+async def test_signals_are_checked_used_once_in_order_and_time_out(service, clock):
     async def collect(state, ctx):
         got = []
         try:
@@ -58,7 +55,7 @@ async def test_signals_are_checked_used_once_in_order_and_time_out(clock):
         except TimeoutError:
             return {"last_response": str(got)}
 
-    app = App(chain(collect))
+    app = App(chain(collect), service)
     assert [wait.signal for wait in (await app.run()).waits] == ["paid"]
     with pytest.raises(InvalidArgument, match="doesn't fit"):
         await app.runner.signal("paid", {"euros": "many"}, **IDS)
@@ -71,22 +68,22 @@ async def test_signals_are_checked_used_once_in_order_and_time_out(clock):
     assert await app.runner.run_due() == []
 
 
-async def test_steering_joins_the_turn_before_its_next_model_call_and_is_stored_once():
+async def test_steering_joins_the_turn_before_its_next_model_call_and_is_stored_once(service):
     steering = []
 
     async def look():
         steering.append(asyncio.create_task(app.run("Make it two.", if_busy="steer")))
-        await until(lambda: app.service._storage.names(("app", "u", "s"), "i/"))
+        await until(lambda: service._storage.names(SessionKey("app", **IDS), "i/"))
 
     model = ScriptedModel([tool_call("look"), "Two."])
-    app = App(LlmAgent("a", model=model, tools=[look]))
+    app = App(LlmAgent("a", model=model, tools=[look]), service)
     result = await app.run("One, please.")
     assert texts(model.requests[1])[-1] == "Make it two."
     assert (await steering[0]).invocation_id == result.invocation_id
     assert [message.get_text() for message in (await app.state())["messages"]].count("Make it two.") == 1
 
 
-async def test_replace_cancels_the_running_turn():
+async def test_replace_cancels_the_running_turn(service):
     began = asyncio.Event()
 
     async def hang(state):
@@ -94,14 +91,14 @@ async def test_replace_cancels_the_running_turn():
             began.set()
             await asyncio.Event().wait()
 
-    app = App(chain(hang, echo))
+    app = App(chain(hang, echo), service)
     old = asyncio.create_task(app.run("old"))
     await began.wait()
     assert ((await app.run("new", if_busy="replace")).text, (await old).status) == ("new", "cancelled")
 
 
-async def test_schedule_fires_once_after_downtime_and_goes_with_its_session(clock):
-    app = App(chain(echo))
+async def test_schedule_fires_once_after_downtime_and_goes_with_its_session(service, clock):
+    app = App(chain(echo), service)
     await app.runner.schedule("digest", "0 9 * * *", "news", **IDS, timezone="America/New_York")
     assert await app.runner.run_due() == []
     clock.advance(days=3)
@@ -112,12 +109,12 @@ async def test_schedule_fires_once_after_downtime_and_goes_with_its_session(cloc
     assert await app.runner.list_schedules(user_id="u") == []
 
 
-async def test_only_a_named_approver_answers_and_is_reminded_until_then(clock):
+async def test_only_a_named_approver_answers_and_is_reminded_until_then(service, clock):
     async def review(state):
         interrupt("Pay?", approvers=["role:finance"], remind=timedelta(hours=1))
 
     notices = []
-    app = App(chain(review, echo), on_interrupt=notices.append)
+    app = App(chain(review, echo), service, on_interrupt=notices.append)
     [asked] = (await app.run()).interrupts
     for _ in range(2):
         assert await app.runner.run_due() == []
@@ -130,13 +127,13 @@ async def test_only_a_named_approver_answers_and_is_reminded_until_then(clock):
     assert [event.answered_by for event in (await app.session()).events if event.answered_by] == ["mia"]
 
 
-async def test_late_answer_loses_to_the_default_though_nothing_kept_the_time(clock):
+async def test_late_answer_loses_to_the_default_though_nothing_kept_the_time(service, clock):
     async def review(state):
         return {
             "last_response": interrupt("Pay?", deadline=timedelta(days=1), default={"status": "no"})["status"]
         }
 
-    app = App(chain(review))
+    app = App(chain(review), service)
     [asked] = (await app.run()).interrupts
     clock.advance(days=1)
     with pytest.raises(ResumeError, match="deadline"):
@@ -144,11 +141,11 @@ async def test_late_answer_loses_to_the_default_though_nothing_kept_the_time(clo
     assert (await app.state())["last_response"] == "no"
 
 
-async def test_background_wakes_a_sleeping_run():
+async def test_background_wakes_a_sleeping_run(service):
     async def nap(state, ctx):
         await ctx.sleep(0.05)
 
-    app = App(chain(nap, echo))
+    app = App(chain(nap, echo), service)
     async with app.runner.background():
         await app.run()
 

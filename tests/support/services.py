@@ -1,8 +1,11 @@
-"""A session service on each backend."""
+"""A session service on each backend, and a clock that tests can move."""
+
+from datetime import UTC, datetime
 
 import pytest
 
 from plait.sessions import InMemorySessionService, session_service
+from plait.testing import Clock
 
 
 @pytest.fixture(params=["memory", "sqlite", "postgres", "mariadb", "redis"])
@@ -24,3 +27,10 @@ async def connect(request):
 @pytest.fixture
 def service(connect):
     return connect()
+
+
+@pytest.fixture
+def clock():
+    """A Monday morning."""
+    with Clock(datetime(2030, 1, 7, 8, tzinfo=UTC)) as clock:
+        yield clock

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from plait.agents import LlmAgent
 from plait.errors import InvalidArgument, ToolError
+from plait.testing import ScriptedModel, tool_call
 from plait.tools import (
     McpStdioServerParameters,
     MCPToolset,
@@ -14,6 +16,7 @@ from plait.tools import (
     StdioConnectionParams,
     StreamableHTTPConnectionParams,
 )
+from tests.support.graphs import App
 from tests.support.mcp_servers import RawServer, call
 
 
@@ -61,6 +64,23 @@ async def test_filtered_tool_cannot_be_called(server):
 async def test_approval_is_for_all_tools_or_named_ones(server, approval, expected):
     tools = await server.toolset(tool_filter=["pid", "add"], require_approval=approval).get_tools()
     assert [tool.name for tool in tools if tool.require_approval] == expected
+
+
+@pytest.mark.parametrize(
+    ("approval", "expected"),
+    [
+        (False, ["pid", "add"]),
+        (["add"], ["add"]),
+        (lambda name, args: name == "add" and args["a"] > 1, ["add"]),
+    ],
+)
+async def test_approvers_are_asked_for_the_calls_that_need_approval(server, approval, expected):
+    toolset = server.toolset(require_approval=approval, approvers=["mia"], tool_name_prefix="x_")
+    model = ScriptedModel([[tool_call("x_pid"), tool_call("x_add", a=2, b=3)]])
+    asked = (await App(LlmAgent("a", model=model, tools=[toolset])).run()).interrupts
+    assert [(each.payload["tool"], each.approvers) for each in asked] == [
+        (f"x_{name}", ["mia"]) for name in expected
+    ]
 
 
 @pytest.mark.parametrize("option", ["tool_filter", "require_approval"])

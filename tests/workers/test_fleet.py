@@ -8,9 +8,10 @@ import pytest
 from plait.errors import InvalidArgument, ResumeError, SessionBusy, SessionNotFound
 from plait.graph import State, StateGraph, interrupt
 from plait.runners import answer
+from plait.runtime import inbox
 from plait.testing import ScriptedModel
 from plait.types import Content, Part
-from plait.workers import Overloaded, Unavailable, admission
+from plait.workers import Overloaded, Unavailable
 from tests.support.graphs import IDS, Events, chain, link
 from tests.support.waiting import until
 from tests.workers.sites import KEY, Gate
@@ -257,7 +258,7 @@ async def test_a_waiting_message_is_spared_by_pruning_and_erased_with_its_user(s
 
 
 async def test_a_full_queue_refuses_more(site_of, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_QUEUED", 2)
+    monkeypatch.setattr(inbox, "MAX_QUEUED_MESSAGES", 2)
     site = site_of(desk())
     for _ in range(2):
         await site.send(queue=True)
@@ -278,3 +279,16 @@ async def test_a_draining_client_lets_go_and_its_runs_go_on(site_of):
     assert (
         await (await site.client().send("hello", **IDS, idempotency_key="k")).result()
     ).text == "re: hello"
+
+
+async def test_workers_find_a_message_whose_sender_died_before_telling_temporal(site_of, clock, monkeypatch):
+    async def die(key):
+        raise SystemError
+
+    site = site_of(desk())
+    monkeypatch.setattr(site.fleet._temporal, "wake", die)
+    with pytest.raises(SystemError):
+        await site.send()
+    await site.work()
+    clock.advance(minutes=1)
+    assert await until(site.said) == ["hi"]

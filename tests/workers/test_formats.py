@@ -1,7 +1,8 @@
-"""Every release must go on with `format_1`: a workflow's two histories, and a letter, in the first format.
+"""Every release must go on with `format_1`: a workflow's two histories, and a queued message. And with
+`format_2`: the name and bytes of three queued messages, a signal and a schedule.
 
 Never write those files again. The histories hold timers that fired and that were cut short, a signal
-during a visit, a continuation as a new run, and an end.
+during an activity, a continuation as a new run, and an end.
 """
 
 import gzip
@@ -12,15 +13,20 @@ from pathlib import Path
 from temporalio.client import Client, WorkflowHistory
 from temporalio.worker import Replayer
 
+from plait.middleware import Redact
+from plait.runners import Caller
+from plait.runtime.inbox import Inbox, Work
 from plait.sessions.blobs import pack, unpack
+from plait.sessions.schedule_records import schedules_key
 from plait.workers import Fleet
 from plait.workers.workflow import SessionWorkflow
 from tests.server.harness import echo
-from tests.support.graphs import chain
+from tests.support.graphs import IDS, App, chain
 from tests.support.waiting import until
 from tests.workers.sites import KEY
 
 FORMAT_1 = Path(__file__).with_name("format_1")
+FORMAT_2 = unpack((Path(__file__).with_name("format_2") / "records.msgpack").read_bytes())
 LETTER = "i/000000000001/C8ySDjk4wbhuNIP8mIjG1g"
 TEXT = "Sent long ago. " * 8
 
@@ -52,7 +58,7 @@ async def post(site, **changes):
     )
 
 
-async def test_a_letter_from_another_release_runs_once(site_of):
+async def test_a_message_from_another_release_runs_once(site_of):
     site = site_of(chain(echo))
     workflow = await post(site)
     await site.work()
@@ -61,9 +67,38 @@ async def test_a_letter_from_another_release_runs_once(site_of):
     assert await site.said() == [TEXT]
 
 
-async def test_a_letter_in_a_later_format_is_left_for_a_later_worker(site_of, caplog):
+async def test_a_message_in_a_later_format_is_left_for_a_later_worker(site_of, caplog):
     site = site_of(chain(echo))
-    await post(site, format=2)
+    await post(site, format=3)
     await site.work()
     await until(lambda: "Upgrade the worker" in caplog.text)
     assert (list(await site.records("i/")), await site.said()) == ([LETTER], [])
+
+
+async def test_messages_signals_and_schedules_of_format_2_take_effect(clock):
+    async def collect(state, ctx):
+        paid = await ctx.wait_for("paid") if "Screened" in state["user_input"] else None
+        return {"last_response": f"{state['user_input'].split()[0]} {paid}"}
+
+    # A message that was screened is not screened again, nor refused for having skipped the middleware.
+    app = App(chain(collect), middleware=[Redact("Screened")])
+    storage = app.service._storage
+    await app.service.create_session(**KEY._asdict())
+    for name in "screened", "blocked", "signal":
+        await storage.amend(KEY, *FORMAT_2[name], ("due", 0.0))
+    assert [(result.status, result.text) for result in await app.runner.run_due()] == [
+        ("completed", "Screened {'euros': 7}"),
+        ("blocked", "Not that."),
+    ]
+    await app.runner.signal("paid", {}, **IDS, idempotency_key="payment 1")
+    assert await storage.names(KEY, "s/") == []
+
+    await app.runner.schedule("other", "@yearly", "hi", user_id="u")
+    await storage.amend(schedules_key("app", "u"), *FORMAT_2["schedule"])
+    await app.runner.unschedule("other", user_id="u")
+    clock.advance(days=1)
+    assert [result.text for result in await app.runner.run_due()] == ["Scheduled None"]
+
+    await storage.amend(KEY, *FORMAT_2["answer"])
+    answers = await Inbox(storage, KEY).submission_for(Work("message", FORMAT_2["answer"][0]))
+    assert answers.by == Caller("mia", roles={"finance"})

@@ -111,6 +111,7 @@ class Runner:
         )
         self._app = App(app_name, RootGraph(agent), session_service, settings)
         self._scheduler = Scheduler(self._app)
+        self._in_background: WeakSet[Scheduler] = WeakSet()
         _RUNNERS.add(self)
 
     @property
@@ -248,7 +249,7 @@ class Runner:
 
         On leaving, those runs stall at the end of their step, or after `drain_seconds` wherever they are.
         """
-        scheduler = Scheduler(self._app)
+        self._in_background.add(scheduler := Scheduler(self._app))
         task = asyncio.create_task(scheduler.keep_time(), context=Context())
         try:
             yield
@@ -262,15 +263,19 @@ class Runner:
     async def drain(self, timeout: float | None = None) -> None:
         """Stop this runner's runs at the end of their current step, or after `timeout` seconds wherever they are.
 
-        Their sessions are left `stalled` and free, for `resume_async` in this or another process.
+        Their sessions are left `stalled` and free, for `resume_async` or `run_due` in this or another process.
+        An open `background` begins nothing more.
         """
-        await asyncio.gather(self._scheduler.drain(timeout), self._app.runs.drain(timeout))
+        schedulers = self._scheduler, *self._in_background
+        await asyncio.gather(*(each.drain(timeout) for each in schedulers), self._app.runs.drain(timeout))
 
     async def close(self) -> None:
         """Cancel this runner's runs, and close the toolsets that no other runner is using.
 
         The agent, the session service and the memory can still be used, and are the caller's to close.
         """
+        # Due work is nobody's to cancel, so it stalls, and another process goes on with it.
+        await asyncio.gather(*(scheduler.drain(0) for scheduler in self._in_background))
         self._scheduler.request_drain()
         await self._app.runs.stop("cancelled")
         await self._scheduler.drain(0)

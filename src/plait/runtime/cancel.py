@@ -2,13 +2,20 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from plait.errors import SessionBusy, SessionNotFound
 from plait.events import Event, Outcome
 from plait.runtime.app import App
 from plait.runtime.ending import end_turn
+from plait.runtime.inbox import Inbox
 from plait.storage.base import SessionKey
 
+T = TypeVar("T")
+
+_REPLACE_TRIES = 10
 _POLL_SECONDS = 0.05
 # Several times as long as a run takes to see a request to cancel.
 _NOTICE_SECONDS = 1.0
@@ -52,6 +59,19 @@ async def cancel(app: App, key: SessionKey) -> bool:
         await outcomes.turn_has_ended()
         await asyncio.sleep(_POLL_SECONDS if requested else 0)
     return outcomes.cancelled
+
+
+async def replace_turn(
+    app: App, inbox: Inbox, stop: Callable[[], Awaitable[object]], begin: Callable[[], Awaitable[T]]
+) -> T:
+    """`stop` the session's turn and `begin` another, ahead of the queue. Of several that race, the last one wins."""
+    async with inbox.holding_queue(app.settings.lease_seconds + 5 * _NOTICE_SECONDS):
+        for _ in range(_REPLACE_TRIES - 1):
+            await stop()
+            with suppress(SessionBusy):
+                return await begin()
+        await stop()
+        return await begin()
 
 
 class _Outcomes:

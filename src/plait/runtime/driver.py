@@ -23,7 +23,7 @@ from plait.errors import (
 from plait.events import Event, LongRunningEvent, Outcome, Piece
 from plait.runtime import ending, notices, opening
 from plait.runtime.app import App, Execution
-from plait.runtime.cancel import cancel
+from plait.runtime.cancel import cancel, replace_turn
 from plait.runtime.deps import Deps
 from plait.runtime.ending import Ending
 from plait.runtime.failures import cause_of, contained
@@ -62,6 +62,8 @@ class Driver:
         # The session is free by the time that the ending's events are yielded.
         self._ending = Ending([], None)
         self._notices: list[OpenInterrupt] = []
+        # An answer that a fleet accepted while no worker was up still counts.
+        self._may_be_late = work is None
         self._items: deque[Item] = deque()
         self._arrived: asyncio.Future[None] | None = None
 
@@ -150,29 +152,42 @@ class Driver:
                     "has. Give both the same middleware."
                 )
             if self.submission.if_busy == "replace" and self.submission.blocked is None:
-                # A repeat of a request must not cancel the run that the first one began.
-                if await self.inbox.receipt(self.submission.idempotency_key) is None:
-                    await cancel(app, self.key)
                 self.submission = replace(self.submission, abandon=True)
-            try:
-                await self._run_leased(deps, on_begin)
-            except opening.Expired:
-                await self._apply_defaults()
-                await self._run_leased(deps, on_begin)
+                await replace_turn(
+                    app, self.inbox, self._cancel_other, lambda: self._run_timely(deps, on_begin)
+                )
+            else:
+                await self._run_timely(deps, on_begin)
         finally:
             await deps.close()
         if self._notices:
             with suppress(StorageError):
                 await notices.deliver(app, self.key, self._notices)
 
-    async def _apply_defaults(self) -> None:
-        """Run the turn with the defaults that are due, as would have happened had something kept the time."""
+    async def _cancel_other(self) -> None:
+        # A repeat of a request must not cancel the run that the first one began.
+        if not self._stopped_as and await self.inbox.receipt(self.submission.idempotency_key) is None:
+            await cancel(self._app, self.key)
+
+    async def _run_timely(self, deps: Deps, on_begin: Callable[[], None] | None) -> None:
+        """Run, after applying any defaults that are due, as would have happened had something kept the time."""
+        with suppress(opening.Expired):
+            await self._run_leased(deps, on_begin)
+            return
         driver = Driver(self._app, Submission(user_id=self.key.user_id, session_id=self.key.session_id))
-        # That failure is on record, and is not this submission's.
-        with suppress(RunFailed):
+        try:
             async with aclosing(driver.events()) as events:
                 async for _ in events:
                     pass
+        except RunFailed:
+            # That failure is on record, and is not this submission's.
+            pass
+        except ResumeError:
+            if not self.submission.is_new_turn:
+                raise
+        # A new message can't beat a default, and must be able to abandon a turn that can't go on.
+        self._may_be_late = not self.submission.is_new_turn
+        await self._run_leased(deps, on_begin)
 
     async def _run_leased(self, deps: Deps, on_begin: Callable[[], None] | None) -> None:
         program, settings, submission = self._app.program, self._app.settings, self.submission
@@ -212,7 +227,9 @@ class Driver:
         try:
             if is_takeover:
                 opening.check_takeover(writer)
-            await opening.open_turn(run, execution, self.inbox, self.submission, self._work)
+            await opening.open_turn(
+                run, execution, self.inbox, self.submission, self._work, may_be_late=self._may_be_late
+            )
         except InvalidArgument as cause:
             if not is_takeover or isinstance(cause, opening.NewerVersion):
                 raise

@@ -57,7 +57,7 @@ def conclude(
 
 def end_turn(writer: SessionWriter) -> None:
     """Withdraw the turn's interrupts and waits, and let its unread signals lapse."""
-    writer.head.questions = {}
+    writer.head.questions, writer.head.retries, writer.head.retry_at = {}, 0, 0.0
     writer.delete_prefix(signals.PREFIX)
 
 

@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 _BACKLOG = 1000
 # Stored events may be large, so a follower that is further behind than this reads them from the store.
 _STORED_BACKLOG = 64
-_PAGE = 100
+# One event may hold 16 MiB, and a follower has a page of them in memory.
+_PAGE = 10
 _POLL_SECONDS = 0.2
 _POLL_SECONDS_WITH_CHANNEL = 1.0
 _MAX_POLL_SECONDS = 2.0

@@ -4,12 +4,15 @@ A queued message is a record of its session, named for its place in line and its
 commit that begins its run deletes it, and stores a receipt under the same key.
 """
 
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from plait import clock
 from plait.errors import Overloaded, PlaitError, ResumeError, SessionBusy, StorageError, describe
+from plait.events import new_id
 from plait.limits import MAX_QUEUED_MESSAGES
 from plait.runtime import signals
 from plait.runtime.request import Caller, Submission
@@ -30,6 +33,8 @@ _REFUSALS = "refused/"
 _FRONT = f"{INBOX}{0:012}/"
 # In the name of a message that may join the running turn.
 STEER = "/steer/"
+# A record that holds the queue back is named for when it lapses, in case its process dies.
+_HOLDS = "hold/"
 
 
 class Work(NamedTuple):
@@ -37,6 +42,11 @@ class Work(NamedTuple):
 
     kind: Literal["message", "takeover", "wake", "notify"]
     queued: str | None = None
+
+    @property
+    def is_in_front(self) -> bool:
+        """Whether this is a submission that found the session free, and so did not ask to wait."""
+        return bool(self.queued and self.queued.startswith(_FRONT))
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +85,7 @@ class Pending:
         may_run = self.head.retry_at <= now
         if name and (may_run or name.startswith(_FRONT)):
             return Work("message", name)
-        if self.row.status == "running":
+        if may_run and self.row.status == "running":
             return Work("takeover")
         if may_run and self.due_interrupts():
             return Work("wake")
@@ -156,6 +166,22 @@ class Inbox:
         if not await self.storage.amend(self.key, name, data, (DUE, 0.0)):
             raise not_found(self.key)
         return name
+
+    @asynccontextmanager
+    async def holding_queue(self, seconds: float) -> AsyncIterator[None]:
+        """Keep queued messages from beginning, so that a message that replaces a turn gets the session first."""
+        name = f"{_HOLDS}{time.time() + seconds:.0f}/{new_id()}"
+        is_held = bool(await self.queue()) and await self.storage.amend(self.key, name, b"")
+        try:
+            yield
+        finally:
+            if is_held:
+                with suppress(StorageError):
+                    await self.discard(name)
+
+    async def is_queue_held(self) -> bool:
+        holds = await self.storage.names(self.key, _HOLDS)
+        return any(int(name.split("/")[1]) > time.time() for name in holds)
 
     async def is_repeat(self, queue: list[str], idempotency_key: str) -> bool:
         """`queue` must have been read first: a queued message becomes a receipt, and never the reverse."""

@@ -66,7 +66,8 @@ def checked_terms(terms: Terms, schema: Schema | None = None) -> dict[str, Any]:
             schema.validate(answer)
     except Mismatch as error:
         raise InvalidArgument(f"The default answer doesn't fit the interrupt's schema: {error}") from None
-    return fields | {"expires_at": clock.now() + deadline.total_seconds(), "default": answer}
+    now = clock.now()
+    return fields | {"asked_at": now, "expires_at": now + deadline.total_seconds(), "default": answer}
 
 
 @overload
@@ -136,12 +137,11 @@ def pause(scope: Scope, interrupt_id: str, payload: dict[str, Any] | None = None
             id=interrupt_id,
             payload=payload or {},
             node_id=attempt.node_id,
-            asked_at=clock.now(),
             path=scope.path,
             node_type=attempt.node_type,
             author=scope.actor.author,
             branch=scope.actor.branch,
-            **fields,
+            **{"asked_at": clock.now()} | fields,
         )
     )
     return attempt.pause()

@@ -18,7 +18,7 @@ from plait.errors import (
 from plait.runtime.driver import Driver
 from plait.runtime.following import Broadcast, Feed
 from plait.runtime.inbox import Work
-from plait.runtime.opening import MustQueue, Postponed
+from plait.runtime.opening import MustQueue, NewerVersion, Postponed
 from plait.runtime.request import Submission
 
 logger = logging.getLogger(__name__)
@@ -86,10 +86,11 @@ class Job:
             await self.run()
         except SessionNotFound:
             return
-        except (SessionBusy, StorageError, Postponed):
+        except (SessionBusy, StorageError, NewerVersion):
             raise
         except Exception as error:
-            if not queued:
+            # What did not ask to wait is refused, as a runner would refuse it.
+            if not (self._work and queued) or (isinstance(error, Postponed) and not self._work.is_in_front):
                 raise
             self.log("was refused", error)
             await inbox.refuse(queued, error)

@@ -34,7 +34,13 @@ class NewerVersion(Postponed):
 
 
 async def open_turn(
-    run: Run, execution: Execution, inbox: Inbox, submission: Submission, work: Work | None
+    run: Run,
+    execution: Execution,
+    inbox: Inbox,
+    submission: Submission,
+    work: Work | None,
+    *,
+    may_be_late: bool,
 ) -> None:
     """Begin a turn, or reopen the unfinished one with its answers and with what has come due."""
     writer, head, message = run.writer, run.head, submission.message
@@ -43,9 +49,10 @@ async def open_turn(
     if waits_its_turn and (pending.is_busy or pending.queue):
         raise MustQueue(f"Session {submission.session_id!r} is busy.")
     due = pending.due_interrupts()
-    # An answer that a fleet accepted while no worker was up still counts.
-    if message and work is None and any(not each.is_wait for each in due):
-        raise Expired
+    if message and may_be_late and any(not each.is_wait for each in due):
+        raise Expired(
+            f"A deadline of session {submission.session_id!r} has passed, so its default answer counts."
+        )
     answers = submission.check_fits(writer.row, head)
     if submission.is_new_turn:
         assert message is not None

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait import clock
 from plait.errors import LeaseLost, SessionBusy, SessionNotFound, StorageError, describe
@@ -16,13 +16,13 @@ from plait.limits import MAX_QUEUED_MESSAGES
 from plait.runtime import notices, schedules
 from plait.runtime.app import App, Registry
 from plait.runtime.following import Feed
-from plait.runtime.inbox import Inbox, Work
+from plait.runtime.inbox import Inbox, Pending, Work
 from plait.runtime.job import Job
 from plait.runtime.opening import NewerVersion
 from plait.runtime.result import RunResult
 from plait.sessions.marks import DUE
 from plait.sessions.schedule_records import SCHEDULES
-from plait.storage.base import SessionKey
+from plait.storage.base import Query, SessionKey
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,14 @@ DEFAULT_MAX_RUNS = 500
 _POLL_SECONDS = 0.4
 # A session that can't be resumed is tried again after each of these waits, in seconds, and then left alone.
 _RETRIES = (60, 240, 960, 3600, 14400, 57600)
-# How long this process leaves a session alone that it can't serve, though another process may.
-_SKIP_SECONDS = 30.0
+_MAX_SKIP_SECONDS = 60.0
+
+
+class _Skip(NamedTuple):
+    """This process leaves a session alone that it could not serve, though another may: twice as long each time."""
+
+    seconds: float
+    until: float
 
 
 class Scheduler:
@@ -40,7 +46,7 @@ class Scheduler:
     def __init__(self, app: App, max_runs: int = DEFAULT_MAX_RUNS) -> None:
         self._app, self.feed, self.jobs, self.max_runs = app, Feed(app), Registry(), max_runs
         self._serving: dict[SessionKey, asyncio.Task[list[RunResult]]] = {}
-        self._skipped: dict[SessionKey, float] = {}
+        self._skipped: dict[SessionKey, _Skip] = {}
         self._draining = False
 
     @property
@@ -65,10 +71,10 @@ class Scheduler:
     async def run_due(self) -> list[RunResult]:
         """Serve each session that is due now, and give the results of the runs."""
         tasks: list[asyncio.Task[list[RunResult]]] = []
-        for key in dict.fromkeys([key async for key in self._due_sessions(with_stalled=True)]):
-            while len(self._serving) >= self.max_runs:
-                await asyncio.wait(self._serving.values(), return_when=asyncio.FIRST_COMPLETED)
-            tasks += filter(None, [self.serve_soon(key, Context())])
+        for key in dict.fromkeys([key async for key in due_sessions(self._app, with_stalled=True)]):
+            await self._wait_for_room()
+            self._skipped.pop(key, None)
+            tasks += filter(None, [self.serve_soon(key)])
         return [result for task in tasks for result in await asyncio.shield(task)]
 
     async def keep_time(self) -> None:
@@ -76,30 +82,34 @@ class Scheduler:
         next_takeover, was_failing = 0.0, False
         while True:
             # A crashed run shows only when its lease has lapsed, so there is no hurry to look for those.
-            if with_stalled := time.monotonic() >= next_takeover:
-                next_takeover = time.monotonic() + min(self._app.settings.lease_seconds / 4, 5)
-            is_full = False
+            if with_stalled := (now := time.monotonic()) >= next_takeover:
+                next_takeover = now + min(self._app.settings.lease_seconds / 4, 5)
+                self._skipped = {
+                    key: skip for key, skip in self._skipped.items() if now < skip.until + _MAX_SKIP_SECONDS
+                }
             try:
-                async for key in self._due_sessions(with_stalled=with_stalled):
-                    if is_full := max(len(self._serving), len(self.jobs)) >= self.max_runs:
-                        break
-                    # In a context of its own: whoever started this must leave nothing in other users' runs.
-                    self.serve_soon(key, Context())
+                async for key in due_sessions(self._app, with_stalled=with_stalled):
+                    await self._wait_for_room()
+                    self.serve_soon(key)
                 was_failing = False
-            except StorageError as error:
+            except Exception as error:
                 if not was_failing:
-                    logger.warning("Can't look for work that is due, and will keep trying: %s", error)
+                    logger.warning(
+                        "Can't look for work that is due, and will keep trying: %s", describe(error)
+                    )
                 was_failing = True
-            await asyncio.sleep(_POLL_SECONDS / 8 if is_full else _POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def serve_soon(
-        self, key: SessionKey, context: Context | None = None, most: int = MAX_QUEUED_MESSAGES + 2
+        self, key: SessionKey, most: int = MAX_QUEUED_MESSAGES + 2
     ) -> asyncio.Task[list[RunResult]] | None:
-        """Start a task that does up to `most` pieces of a session's work, unless there is such a task already."""
-        if key in self._serving or self._draining or self._skipped.get(key, 0) > clock.now():
+        """Start a task that does up to `most` pieces of a session's work, unless the session is being seen to."""
+        if key in self._serving or self._draining or self._app.leases.held(key):
             return None
-        self._skipped.pop(key, None)
-        task = self._serving[key] = asyncio.create_task(self._serve(key, most), context=context)
+        if (skip := self._skipped.get(key)) and skip.until > time.monotonic():
+            return None
+        # In a context of its own: whoever asked for this must leave nothing in others' runs.
+        task = self._serving[key] = asyncio.create_task(self._serve(key, most), context=Context())
         task.add_done_callback(lambda _: self._serving.pop(key))
         return task
 
@@ -125,7 +135,9 @@ class Scheduler:
         if work.kind == "notify":
             await notices.notify(self._app, key)
             return None, [key]
-        return await self._run(inbox, work, stall_on_outage), [key]
+        if work.queued and not work.is_in_front and await inbox.is_queue_held():
+            raise SessionBusy(f"A message is replacing the turn of session {key.session_id!r}.", 1.0)
+        return await self._run(inbox, pending, work, stall_on_outage), [key]
 
     def launch(self, job: Job, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run a job in a task of its own, which `drain` stalls."""
@@ -147,7 +159,8 @@ class Scheduler:
         except (SessionBusy, SessionNotFound, LeaseLost):
             pass
         except Exception as error:
-            self._skipped[key] = clock.now() + (1 if isinstance(error, StorageError) else _SKIP_SECONDS)
+            seconds = min(skip.seconds * 2, _MAX_SKIP_SECONDS) if (skip := self._skipped.get(key)) else 1.0
+            self._skipped[key] = _Skip(seconds, time.monotonic() + seconds)
             logger.error(
                 "Session %r of user %r will be tried again: %s", key.session_id, key.user_id, describe(error)
             )
@@ -155,7 +168,9 @@ class Scheduler:
             results += await task if task else []
         return results
 
-    async def _run(self, inbox: Inbox, work: Work, stall_on_outage: bool) -> RunResult | None:
+    async def _run(
+        self, inbox: Inbox, pending: Pending, work: Work, stall_on_outage: bool
+    ) -> RunResult | None:
         submission = await inbox.submission_for(work)
         if submission is None or self._draining:
             return None
@@ -166,16 +181,22 @@ class Scheduler:
             raise
         except Exception as error:
             job.log("could not be resumed", error)
-            await self._put_off(inbox.key, error)
+            await self._put_off(pending, error)
         return job.driver.result
 
-    async def _put_off(self, key: SessionKey, error: Exception) -> None:
+    async def _put_off(self, before: Pending, error: Exception) -> None:
         """Keep the session as it is, say why in its `error`, and try it again later or not at all."""
-        async with self._app.leases.hold_briefly(key) as writer:
+        async with self._app.leases.hold_briefly(before.row.key, patience=1) as writer:
             head = writer.head
-            head.retry_at = clock.now() + _RETRIES[head.retries] if head.retries < len(_RETRIES) else math.inf
-            head.retries, head.error = head.retries + 1, describe(error)
-            writer.update_marks()
+            # Another process may have put it off, or run it, meanwhile.
+            if (head.retries, writer.event_count) == (before.head.retries, before.row.event_count):
+                wait = _RETRIES[head.retries] if head.retries < len(_RETRIES) else math.inf
+                head.retries, head.retry_at, head.error = (
+                    head.retries + 1,
+                    clock.now() + wait,
+                    describe(error),
+                )
+                writer.update_marks()
             await writer.release()
 
     async def _clear_marks(self, inbox: Inbox) -> None:
@@ -185,27 +206,39 @@ class Scheduler:
         if stale := [name for name, (index, at) in marks.items() if index == DUE and at <= now]:
             async with self._app.leases.hold_briefly(inbox.key) as writer:
                 # Looked at again under the lease, and after the marks were read.
-                pending = await inbox.pending(writer.row, writer.head)
+                head = writer.head
+                pending = await inbox.pending(writer.row, head)
                 if pending.next_work() is None:
                     writer.unmark(stale)
-                    writer.head.has_queue = bool(pending.queue)
+                    head.has_queue = bool(pending.queue)
+                    head.retry_at = head.retry_at if head.retry_at > now else 0.0
                     writer.update_marks()
                 await writer.release()
 
-    async def _due_sessions(self, *, with_stalled: bool) -> AsyncIterator[SessionKey]:
-        app, until, cursor = self._app, clock.now(), None
-        while True:
-            marks, cursor = await app.storage.marked(app.name, DUE, until=until, cursor=cursor)
-            # So that several processes don't all go for the same session first.
-            for mark in random.sample(marks, len(marks)):
-                yield mark.key
-            if cursor is None:
-                break
-        while with_stalled:
-            page = await app.sessions.list_sessions(app_name=app.name, status="stalled", cursor=cursor)
-            for session in page:
-                yield app.key(session.user_id, session.id)
-            with_stalled = (cursor := page.next_cursor) is not None
+    async def _wait_for_room(self) -> None:
+        while max(len(self._serving), len(self.jobs)) >= self.max_runs:
+            await asyncio.sleep(_POLL_SECONDS / 20)
+
+
+async def due_sessions(app: App, *, with_stalled: bool, overdue_by: float = 0.0) -> AsyncIterator[SessionKey]:
+    """The sessions that may have work, from the index, and then those whose run has lost its process."""
+    until, cursor = clock.now() - overdue_by, None
+    while True:
+        marks, cursor = await app.storage.marked(app.name, DUE, until=until, cursor=cursor)
+        keys = list({mark.key for mark in marks})
+        # So that several processes don't all go for the same session first.
+        random.shuffle(keys)
+        for key in keys:
+            yield key
+        if cursor is None:
+            break
+    while with_stalled:
+        # Rows, since one head that can't be read must not hide the others.
+        rows, cursor = await app.storage.find(Query(app_name=app.name, status="running", cursor=cursor))
+        for row in rows:
+            if not row.lease_left:
+                yield row.key
+        with_stalled = cursor is not None
 
 
 async def _finish(task: asyncio.Task[None], on_cancel: Callable[[], None]) -> None:

@@ -1,6 +1,5 @@
 """Waiting for a time or for a signal, as a step. A run that waits frees its process and its session."""
 
-import math
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,6 +12,8 @@ from plait.runtime.interrupts import pause
 from plait.runtime.step import Step
 from plait.schemas import Mismatch, Schema
 from plait.sessions.head import WAIT, check_id
+
+_LONGEST = timedelta.max.total_seconds()
 
 
 async def sleep(scope: Scope, duration: object) -> None:
@@ -41,7 +42,7 @@ async def wait_for(scope: Scope, name: str, timeout: object, schema: Any) -> Any
 
 def _seconds(duration: object, what: str) -> float:
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not math.isfinite(seconds):
+    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and abs(seconds) <= _LONGEST):
         raise InvalidArgument(f"{what} is a number of seconds or a timedelta, not {duration!r:.60}.")
     return seconds
 

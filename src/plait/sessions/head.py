@@ -177,6 +177,7 @@ class Head:
         interrupts = self.open_interrupts()
         times = [max(each.expires_at, self.retry_at) for each in interrupts if each.expires_at is not None]
         times += [each.notify_at for each in interrupts if each.notify_at is not None]
-        if has_queue and not interrupts:
+        # Work that was put off may be a signal or a takeover, which has no time of its own.
+        if self.retry_at or (has_queue and not interrupts):
             times.append(self.retry_at)
         return min(filter(math.isfinite, times), default=None)

@@ -19,7 +19,7 @@ DEFAULT_LEASE_SECONDS = 30.0
 _CANCEL_POLL_SECONDS = 0.2
 # A lease that is held for one commit stays taken this long if the process dies meanwhile.
 BRIEF_LEASE_SECONDS = 5.0
-_BRIEF_WAITS = (0.02, 0.05, 0.15)
+_BRIEF_WAITS = (0.02, 0.05, 0.15, 0.4)
 
 
 def not_found(key: SessionKey) -> SessionNotFound:
@@ -94,13 +94,13 @@ class Leases:
     async def _acquire_past_upkeep(
         self, key: SessionKey, seconds: float, create: bool
     ) -> tuple[Lease, SessionRow]:
-        """Whoever has a paused session may only be updating its timers, which must not get an answer refused."""
+        """Whoever has an idle session may only be updating its timers, which must not get a run refused."""
         for wait in _BRIEF_WAITS:
             try:
                 return await self._acquire(key, seconds, create)
             except SessionBusy:
                 row = await self.storage.read(key)
-                if row and row.status not in ("paused", "waiting"):
+                if row and (row.status == "running" or row.lease_left > BRIEF_LEASE_SECONDS):
                     raise
             await asyncio.sleep(wait)
         return await self._acquire(key, seconds, create)

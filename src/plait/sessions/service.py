@@ -143,10 +143,12 @@ class SessionService:
         """Delete a user's sessions and schedules, in one app or all, and compact. Returns how many sessions."""
         check_id("user_id", user_id)
         query = _query(app_name, user_id)
-        # Schedules first, since one that fires makes a session.
+        # Schedules first, and under their lease, since one that is firing makes a session.
         async for row in self._rows(query):
             if row.key.session_id == SCHEDULES:
-                await self._delete(row.key)
+                with suppress(SessionNotFound):
+                    async with self._leases.hold_briefly(row.key, patience=10):
+                        await self._delete(row.key)
         count = sum([await self._delete(row.key) async for row in self._rows(query)])
         await self._storage.compact()
         return count

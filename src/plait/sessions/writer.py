@@ -163,7 +163,7 @@ class SessionWriter:
     def update_marks(self) -> None:
         """Bring the session's place in the indexes in line with its head."""
         head = self.head
-        if head.questions or head.marks or head.has_queue:
+        if head.questions or head.marks or head.has_queue or head.retry_at:
             wanted, known = marks_for(head, self._status), set(head.marks)
             self.unmark(known - wanted.keys())
             self._batch.marks |= {

@@ -92,9 +92,21 @@ def approval_terms(tool: BaseTool) -> Terms:
     return Terms(approvers=tool.approvers, remind=tool.remind, deadline=tool.deadline, default=tool.default)
 
 
+def check_approval_terms(require_approval: object, terms: Terms) -> None:
+    """Raise `InvalidArgument` for terms that no call could be asked with, or that none would be."""
+    if checked_terms(terms) and not (require_approval or terms.get("approvers")):
+        raise InvalidArgument(
+            "remind, deadline and default are about an approval. Pass require_approval too."
+        )
+    if (default := terms.get("default")) is not None and default.get("status") not in (
+        "approved",
+        "rejected",
+    ):
+        raise InvalidArgument(f"A tool's default needs a status, 'approved' or 'rejected': {default!r:.60}.")
+
+
 def set_approval_terms(tool: BaseTool, terms: Terms) -> None:
-    """Raises `InvalidArgument` for terms that no call could be asked with."""
-    checked_terms(terms)
+    check_approval_terms(tool.require_approval, terms)
     vars(tool).update(terms)
 
 

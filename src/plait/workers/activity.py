@@ -5,7 +5,9 @@ have fixed words, while their causes, which may quote the conversation, go to th
 """
 
 import asyncio
+import itertools
 import logging
+import time
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -15,7 +17,7 @@ from plait.errors import SessionBusy, StorageError, Unavailable, describe
 from plait.runtime.app import App
 from plait.runtime.inbox import Inbox
 from plait.runtime.opening import MAX_TAKEOVERS
-from plait.runtime.scheduler import Scheduler
+from plait.runtime.scheduler import Scheduler, due_sessions
 from plait.sessions.marks import DUE
 from plait.sessions.schedule_records import SCHEDULES
 from plait.storage.base import SessionKey
@@ -25,7 +27,13 @@ from plait.workers.workflow import ACTIVITY, UNKNOWN_APP, NextWake, SessionRef
 logger = logging.getLogger(__name__)
 
 _BUSY_SECONDS = 1.0
-_SWEEP_SECONDS = 1.0
+_SWEEP_SECONDS = 0.5
+_MAX_SWEEP_SECONDS = 60.0
+_SWEEPS_FOR_STALLED = 10
+# By then, Temporal's own timer has fired if there is one.
+_OVERDUE_SECONDS = 0.5
+# A sleep may be longer than Temporal's timers can be.
+_LONGEST_TIMER_SECONDS = 365 * 86400.0
 
 
 class SessionActivity:
@@ -35,17 +43,20 @@ class SessionActivity:
 
     async def wake_overdue(self) -> None:
         """Tell Temporal of work that was stored without it, as by a `Runner` or while it was away, until cancelled."""
-        while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+        pause = _SWEEP_SECONDS
+        for sweep in itertools.count(1):
+            await asyncio.sleep(pause)
+            start, with_stalled = time.monotonic(), sweep % _SWEEPS_FOR_STALLED == 0
             try:
-                marks, _ = await self._storage.marked(
-                    self._app.name, DUE, until=clock.now() - _SWEEP_SECONDS, limit=1000
-                )
-                for key in {mark.key for mark in marks}:
+                async for key in due_sessions(
+                    self._app, with_stalled=with_stalled, overdue_by=_OVERDUE_SECONDS
+                ):
                     if (row := await self._storage.read(key)) and not row.lease_left:
                         await self._temporal.wake_if_idle(key)
             except (StorageError, Unavailable) as error:
                 logger.debug("Could not look for overdue work: %s", error)
+            # Behind busy workers, Temporal already knows of most that is overdue, and asking takes long.
+            pause = min(max(_SWEEP_SECONDS, 4 * (time.monotonic() - start)), _MAX_SWEEP_SECONDS)
 
     @activity.defn(name=ACTIVITY)
     async def run(self, session: SessionRef) -> NextWake:
@@ -60,7 +71,8 @@ class SessionActivity:
         heartbeat = asyncio.create_task(_heartbeat(session.heartbeat_seconds / 4))
         try:
             key = SessionKey(session.app_name, session.user_id, session.session_id)
-            return NextWake(await self._do_next(key, info.attempt))
+            due_in = await self._do_next(key, info.attempt)
+            return NextWake(due_in and min(due_in, _LONGEST_TIMER_SECONDS))
         except Exception as error:
             kind = type(error).__name__
             logger.error(

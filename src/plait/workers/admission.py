@@ -3,11 +3,15 @@
 import asyncio
 from contextlib import suppress
 
+from plait import clock
 from plait.errors import SessionBusy, SessionNotFound
 from plait.runtime.app import App
-from plait.runtime.inbox import Inbox, Pending, queued_record
+from plait.runtime.inbox import Inbox, Pending, Work, queued_record
 from plait.runtime.request import NothingToResume, Submission
+from plait.sessions.marks import DUE
 
+# Longer than a client may take to tell Temporal of a message, or to withdraw it if Temporal is away.
+_UNTOLD_SECONDS = 15.0
 _DUPLICATE_WAITS = (0.02, 0.05, 0.15)
 
 
@@ -44,6 +48,8 @@ async def _put_in_front(app: App, inbox: Inbox, submission: Submission, key: str
             submission.check_fits(writer.row, writer.head)
             name, data = queued_record(submission, key)
             writer.put(name, data)
+            # Workers find it by this mark if this process dies before it tells Temporal.
+            writer.mark(name, DUE, clock.now() + _UNTOLD_SECONDS)
             await writer.release()
     except SessionNotFound as error:
         raise NothingToResume(str(error)) from None
@@ -53,7 +59,8 @@ async def _put_in_front(app: App, inbox: Inbox, submission: Submission, key: str
 def _check_free(pending: Pending, submission: Submission) -> None:
     replaces = submission.abandon or (submission.message is None and submission.blocked is None)
     # A message that replaces a turn goes before those that were queued behind that turn.
-    is_due = pending.due_message() and submission.if_busy != "replace"
+    due = Work("message", pending.due_message())
+    is_due = due.is_in_front if submission.if_busy == "replace" else due.queued
     if is_due or (pending.row.status == "running" and not replaces):
         raise Backlogged(
             f"Session {submission.session_id!r} is in use by another run, which waits for a worker. "

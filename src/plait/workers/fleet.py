@@ -10,7 +10,7 @@ from plait.errors import InvalidArgument, SessionBusy, StorageError, Unavailable
 from plait.events import new_id
 from plait.runners import Runner
 from plait.runners.runner import app_of
-from plait.runtime.cancel import cancel
+from plait.runtime.cancel import cancel, replace_turn
 from plait.runtime.following import Feed
 from plait.runtime.inbox import Inbox, Work
 from plait.runtime.job import Job
@@ -133,12 +133,11 @@ class Fleet:
     async def _accept(self, inbox: Inbox, submission: Submission, key: str) -> None:
         # Asked first, so that nothing is written while Temporal is away.
         await self._temporal.connect()
-        if submission.if_busy == "replace" and submission.blocked is None:
-            if not await inbox.is_repeat(await inbox.queue(), key):
-                _ = await self._cancel_queued(inbox) or await cancel(self._app, inbox.key)
-            submission = replace(submission, abandon=True)
         try:
-            queued = await admit(self._app, inbox, submission, key)
+            if submission.if_busy == "replace" and submission.blocked is None:
+                queued = await self._replace(inbox, replace(submission, abandon=True), key)
+            else:
+                queued = await admit(self._app, inbox, submission, key)
         except Backlogged:
             # Whoever posted that work may have died before telling Temporal.
             await self._temporal.wake_if_idle(inbox.key)
@@ -155,6 +154,14 @@ class Fleet:
                     await inbox.discard(queued)
             raise
 
+    async def _replace(self, inbox: Inbox, submission: Submission, key: str) -> str | None:
+        async def stop() -> None:
+            # A repeat of a request must not cancel the run that the first one began.
+            if not await inbox.is_repeat(await inbox.queue(), key):
+                _ = await self._cancel_queued(inbox, only_in_front=True) or await cancel(self._app, inbox.key)
+
+        return await replace_turn(self._app, inbox, stop, lambda: admit(self._app, inbox, submission, key))
+
     async def _wake_for_queue(self, inbox: Inbox) -> None:
         """Make sure that the queued messages get run, even if nobody follows them."""
         if (pending := await inbox.look()) and pending.queue:
@@ -162,10 +169,12 @@ class Fleet:
             tell = self._temporal.wake if pending.due_message() else self._temporal.wake_if_idle
             await tell(inbox.key)
 
-    async def _cancel_queued(self, inbox: Inbox) -> bool:
+    async def _cancel_queued(self, inbox: Inbox, *, only_in_front: bool = False) -> bool:
         """Begin the run that waits for a worker, and end it before its first node."""
         pending = await inbox.look()
         work = Work("message", pending.due_message() if pending else None)
+        if only_in_front and not work.is_in_front:
+            return False
         if not (work.queued and (submission := await inbox.submission_for(work))):
             return False
         job = Job(self.feed, submission, work)

@@ -51,7 +51,7 @@ class LocalDispatcher:
         return Receipt(outcome)
 
     async def wake(self, key: SessionKey) -> None:
-        self._scheduler.serve_soon(key, Context())
+        self._scheduler.serve_soon(key)
 
     async def cancel(self, user_id: str, session_id: str) -> bool:
         return await self.runner.cancel_run_async(user_id=user_id, session_id=session_id)

@@ -1,15 +1,16 @@
 """The tools of one MCP server, with a client for each set of headers that runs send it."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from plait.context.callables import resolve
 from plait.context.invocation import context_for
 from plait.errors import InvalidArgument, ToolError
 from plait.runtime.context import current_scope
-from plait.tools.base import BaseTool, BaseToolset
+from plait.runtime.interrupts import Terms
+from plait.tools.base import BaseTool, BaseToolset, check_approval_terms, set_approval_terms
 from plait.tools.mcp.listing import model_names
 from plait.tools.mcp.params import (
     HttpConnectionParams,
@@ -32,7 +33,9 @@ class MCPToolset(BaseToolset):
     """The tools of an MCP server. It connects on first use, and again after a crash or `close()`.
 
     `tool_filter` keeps the tools that it names, or for which it returns true. `require_approval` is true
-    for all tools, or names some. Both use the server's names. Models see those after `tool_name_prefix`.
+    for all tools, or names some, or is a function of a tool's name and a call's arguments. Both use the
+    server's names. Models see those after `tool_name_prefix`. `approvers`, `remind`, `deadline` and `default`
+    are those of `interrupt`, for the calls that need approval; `approvers` alone asks it for every call.
     """
 
     def __init__(
@@ -42,9 +45,12 @@ class MCPToolset(BaseToolset):
         | SseConnectionParams
         | McpStdioServerParameters,
         tool_filter: Iterable[str] | Callable[[BaseTool], bool] | None = None,
-        require_approval: bool | Iterable[str] = False,
+        require_approval: bool
+        | Iterable[str]
+        | Callable[[str, dict[str, Any]], bool | Awaitable[bool]] = False,
         *,
         tool_name_prefix: str = "",
+        **terms: Unpack[Terms],
     ) -> None:
         if hasattr(connection_params, "command"):
             connection_params = StdioConnectionParams(connection_params)
@@ -61,9 +67,11 @@ class MCPToolset(BaseToolset):
         )
         self._approval = (
             require_approval
-            if isinstance(require_approval, bool)
+            if isinstance(require_approval, bool) or callable(require_approval)
             else _names("require_approval", require_approval)
         )
+        check_approval_terms(self._approval is not False, terms)
+        self._terms = terms
         self._prefix = tool_name_prefix
         # By their headers, the one that was used last at the end.
         self._clients: dict[frozenset[tuple[str, str]], ServerClient] = {}
@@ -124,14 +132,21 @@ class MCPToolset(BaseToolset):
             tools = {name: tool for name, tool in tools.items() if name in self._filter}
         names_for_models = model_names(tools, self._prefix)
         for name, tool in tools.items():
-            tool.require_approval = (
-                self._approval if isinstance(self._approval, bool) else name in self._approval
-            )
+            self._set_approval(tool, name)
             tool.name = names_for_models[name]
             if not name.isascii() or len(tool.name) != len(self._prefix + name):
                 # What the name lost may be all that tells the model what the tool is for.
                 tool.description = f"{name}: {tool.description}".removesuffix(": ")
         return tools
+
+    def _set_approval(self, tool: MCPTool, name: str) -> None:
+        approval = self._approval
+        if isinstance(approval, frozenset):
+            tool.require_approval = name in approval
+        else:
+            tool.require_approval = partial(approval, name) if callable(approval) else approval
+        if tool.require_approval or approval is False:
+            set_approval_terms(tool, self._terms)
 
 
 def _unknown(client: ServerClient, name: str, tools: Collection[str], clause: str) -> ToolError:
