@@ -10,7 +10,7 @@ from plait.graph import interrupt
 from plait.runners import Caller, answer
 from plait.testing import ScriptedModel, tool_call
 from plait.tools import FunctionTool
-from tests.support.graphs import chain
+from tests.support.graphs import agent_of, chain, results
 from tests.support.waiting import until
 
 
@@ -79,3 +79,21 @@ async def test_on_interrupt_that_raises_is_called_again_and_may_then_answer(depl
     clock.advance(minutes=2)
     assert await app.answers(1) == ["a rule"]
     assert calls == [asked.id] * 2
+
+
+async def test_agent_as_a_tool_takes_approvers_and_sleeps_inside(deploy, clock):
+    async def wait(state, ctx):
+        await ctx.sleep(3600)
+        return {"last_response": "Wired."}
+
+    tool = agent_of(chain(wait), "bank").as_tool(
+        require_approval=lambda args: "wire" in args["request"], approvers=["mia"]
+    )
+    model = ScriptedModel([tool_call("bank", request="wire it"), lambda request: str(results(request))])
+    app = await deploy(LlmAgent("a", model=model, tools=[tool]))
+    [asked] = (await app.run()).interrupts
+    with pytest.raises(NotAnApprover):
+        await app.answer(asked, {"status": "approved"}, "u")
+    assert (await app.answer(asked, {"status": "approved"}, "mia")).status == "waiting"
+    clock.advance(hours=1)
+    assert "Wired." in (await app.answers(1))[0]

@@ -141,7 +141,8 @@ def pause(scope: Scope, interrupt_id: str, payload: dict[str, Any] | None = None
             node_type=attempt.node_type,
             author=scope.actor.author,
             branch=scope.actor.branch,
-            **{"asked_at": clock.now()} | fields,
+            asked_at=fields.pop("asked_at", None) or clock.now(),
+            **fields,
         )
     )
     return attempt.pause()
