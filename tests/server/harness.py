@@ -8,11 +8,13 @@ from typing import NamedTuple
 import httpx2
 import uvicorn
 from fastapi import Request
+from pydantic import BaseModel
 
 from plait.graph import State, interrupt
-from plait.runners import Runner
+from plait.runners import Caller, Runner
 from plait.server import OPERATOR, create_app
 from plait.sessions import InMemorySessionService
+from plait.workers import Fleet
 from tests.support.graphs import agent_of, chain
 from tests.support.waiting import until
 
@@ -87,13 +89,21 @@ class Client(httpx2.AsyncClient):
 
 class Servers(AsyncExitStack):
     async def start(
-        self, graph, service=None, memory=None, around=None, lease_seconds=30, runner_options=None, **options
+        self,
+        graph,
+        service=None,
+        memory=None,
+        around=None,
+        lease_seconds=30,
+        runner_options=None,
+        temporal=None,
+        **options,
     ):
         """`around` makes the app that the API is mounted in. The client has `runner`, `api` and `server`."""
         service = service or InMemorySessionService()
         self.push_async_callback(service.close)
         runner = Runner("app", agent_of(graph), service, memory, lease_seconds, **runner_options or {})
-        api = create_app(runner, **{"drain_seconds": 0} | options)
+        api = create_app(Fleet(runner, temporal) if temporal else runner, **{"drain_seconds": 0} | options)
         config = uvicorn.Config(around(api) if around else api, port=0, log_config=None, ws="none")
         config.load()
         server = uvicorn.Server(config)
@@ -108,21 +118,28 @@ class Servers(AsyncExitStack):
 
 
 async def by_header(request: Request):
-    return request.headers.get("X-User", OPERATOR)
+    user, roles = request.headers.get("X-User", OPERATOR), request.headers.get("X-Roles")
+    return Caller(user, roles.split()) if roles else user
 
 
-def as_user(user):
-    return {"X-User": user} if user else {}
+def as_user(user, *roles):
+    return {"X-User": user, "X-Roles": " ".join(roles)} if user else {}
 
 
 async def operations(client, root=""):
     """Each method and path of the API, for user `u` and session `s`."""
     paths = (await client.read(f"{root}/openapi.json"))["paths"]
     return [
-        (method.upper(), root + path.format(user="u", session="s", id="1"))
+        (method.upper(), root + path.format(user="u", session="s", id="1", name="n", seq="1"))
         for path, methods in paths.items()
         for method in methods
     ]
+
+
+def thread(content, **more):
+    """The body of an AG-UI request."""
+    message = {"id": "m", "role": "user", "content": content}
+    return {"threadId": "s", "runId": "r", "messages": [message], "tools": [], "context": []} | more
 
 
 async def echo(state):
@@ -144,6 +161,30 @@ def refunds(paid=None):
         return {"last_response": f"Refunded {state['amount']}." if verdict["ok"] else "Refused."}
 
     return chain(quote, approve, schema=Refund)
+
+
+def payouts():
+    """The first word of a message says what the run waits for: "approve", "ask", "bank", "nap" or nothing."""
+
+    async def wait(state, ctx):
+        word, heard = state["user_input"].split()[0], None
+        if word == "approve":
+            heard = interrupt(
+                {"question": "Pay 40?"}, approvers=["mia", "role:finance"], response_schema=Verdict
+            )
+        elif word == "ask":
+            heard = interrupt({"question": "Sure?"})
+        elif word == "bank":
+            heard = await ctx.wait_for("paid", timeout=3600, schema=Verdict)
+        elif word == "nap":
+            await ctx.sleep(7 * 86400)
+        return {"last_response": f"{word}: {heard}"}
+
+    return chain(wait)
+
+
+class Verdict(BaseModel):
+    ok: bool
 
 
 class Gate:

@@ -13,7 +13,7 @@ from plait.errors import ModelError
 from plait.graph import NodeCallbacks, StateGraph, interrupt
 from plait.middleware import Blocked, Middleware
 from plait.testing import ScriptedModel, tool_call
-from tests.server.harness import Gate, S, assert_refused, echo, refunds
+from tests.server.harness import Gate, S, assert_refused, echo, payouts, refunds, thread
 from tests.support.graphs import chain, side_by_side, texts
 from tests.support.requirements import require_npm_packages
 
@@ -207,3 +207,18 @@ async def test_a_blocked_turn_gives_its_reply_and_says_that_it_was_blocked(chat)
     run = await (await chat(chain(echo), runner_options={"middleware": [Guard()]}))("casino")
     assert said(run) == [("user", "casino"), ("assistant", "Not here.")]
     assert [event["name"] for event in of_type(run, "CUSTOM")] == ["blocked"]
+
+
+async def test_waiting_run_ends_with_what_it_waits_for_and_later_messages_say_what_to_do(chat):
+    run = await chat(payouts(), queue_wait_seconds=0)
+    waiting = await run("bank")
+    [custom], [finished] = of_type(waiting, "CUSTOM"), of_type(waiting, "RUN_FINISHED")
+    assert (custom["name"], custom["value"]["waits"][0]["signal"]) == ("plait.waiting", "paid")
+    assert (finished["outcome"], finished.get("result")) == ({"type": "success"}, None)
+
+    async def send(if_busy):
+        body = thread("hi", threadId=finished["threadId"], forwardedProps={"plait": {"if_busy": if_busy}})
+        return await run.client.streamed("POST", ROUTE, json=body)
+
+    assert (await send("queue"))[1].data["name"] == "plait.queued"
+    assert (await send("replace"))[-1].data["result"] == "hi: None"

@@ -187,7 +187,7 @@ async def test_a_database_that_fails_gives_503(serve, tmp_path, caplog):
     assert (health.status_code, health.json()["detail"]) == (503, "The database doesn't answer.")
 
     async def logged():
-        return "Can't look for runs that were cut off" in caplog.text
+        return "Can't look for work that is due" in caplog.text
 
     await until(logged)
 

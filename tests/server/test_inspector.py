@@ -11,8 +11,12 @@ from playwright.async_api import expect
 
 from plait.graph import State, StateGraph, interrupt
 from plait.middleware import Blocked, Middleware
-from tests.server.harness import Servers, refunds
+from plait.runners import Caller
+from plait.server import OPERATOR
+from plait.testing import ScriptedModel
+from tests.server.harness import Gate, Servers, payouts, refunds
 from tests.server.inspector_browser import Person, PlaitServe, chromium
+from tests.support.graphs import agent_of, link
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -466,4 +470,66 @@ async def test_blocked_turns_show_their_reply_and_the_next_turn_goes_on(visitor)
             await visitor.sees_status(status)
         await visitor.sees("A middleware blocked the turn")
         await visitor.sees("A middleware blocked the message")
+        await visitor.leave()
+
+
+async def test_waits_signals_and_blocked_messages_are_shown(visitor):
+    class Screen(Middleware):
+        async def on_input(self, ctx, message):
+            if message.get_text() == "rude":
+                raise Blocked("Please be kind.")
+            return message
+
+    async with Servers() as servers:
+        client = await servers.start(payouts(), runner_options={"middleware": [Screen()]})
+        await visitor.visit(f"{client.base_url}/")
+        await visitor.say("bank")
+        await visitor.sees("Waiting for the signal paid until")
+        await visitor.sees_nodes("waiting", "wait")
+        [session] = (await client.read("/v1/sessions"))["items"]
+        at = f"/v1/users/{visitor.user}/sessions/{session['id']}"
+        await client.say("rude", at)
+        await visitor.sees("Please be kind.")
+        await visitor.sees_status("waiting")
+        await client.post(f"{at}/signals/paid", json={"ok": True})
+        await visitor.sees("The signal paid arrived")
+        await visitor.sees("bank: ok=True")
+        await visitor.sees_nodes("done", "wait")
+        await visitor.leave()
+
+
+async def test_steering_message_stays_in_its_turn(visitor):
+    gate, graph = Gate(), StateGraph(State)
+    graph.add_agent_node("first", agent_of(gate.graph)).add_llm_node("reply", ScriptedModel(["In French."]))
+    async with Servers() as servers:
+        client = await servers.start(link(graph, "first", "reply"))
+        await visitor.visit(f"{client.base_url}/")
+        await visitor.say("write")
+        await gate.reached.wait()
+        [session] = (await client.read("/v1/sessions"))["items"]
+        at = f"/v1/users/{visitor.user}/sessions/{session['id']}"
+        async with client.following("POST", f"{at}/runs", json={"message": "French!", "if_busy": "steer"}):
+            gate.opened.set()
+        await visitor.sees("Joined the running turn")
+        await visitor.sees_status("completed")
+        await visitor.sees_nodes("done", "first", "reply")
+        await visitor.leave()
+
+
+@pytest.mark.parametrize("who", [OPERATOR, Caller("fay", {"finance"})], ids=["operator", "approver"])
+async def test_interrupt_that_names_approvers_is_answered_in_the_inbox(visitor, who):
+    async with Servers() as servers:
+        client = await servers.start(payouts(), identify=lambda: who)
+        await client.runner.run("approve", user_id="u", session_id="s")
+        await visitor.visit(f"{client.base_url}/")
+        inbox = await visitor.open_tab("Inbox")
+        await visitor.sees("Only mia, role:finance may answer.", inbox)
+        if who is OPERATOR:
+            await visitor.press("Send answer")
+            await visitor.sees("Give the user id", inbox)
+            await inbox.get_by_label("Answer as").fill("fay")
+        await visitor.press("Send answer")
+        await visitor.sees("Nothing is waiting", inbox)
+        events = await client.runner.session_service.get_events(app_name="app", user_id="u", session_id="s")
+        assert [event.answered_by for event in events if event.answered_by] == ["fay"]
         await visitor.leave()

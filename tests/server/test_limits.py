@@ -7,15 +7,10 @@ import pytest
 
 from plait.events import new_id
 from plait.graph import interrupt
-from tests.server.harness import S, assert_refused, echo
+from tests.server.harness import S, assert_refused, echo, thread
 from tests.support.graphs import chain
 
 FILE_NAME = os.fsdecode(b"caf\xe9.csv")
-
-
-def thread(content, **more):
-    message = {"id": "m", "role": "user", "content": content}
-    return {"threadId": "s", "runId": "r", "messages": [message], "tools": [], "context": []} | more
 
 
 async def test_message_of_too_many_parts_is_refused(serve):

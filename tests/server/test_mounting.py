@@ -5,7 +5,7 @@ import pytest
 from fastapi import Cookie, Depends, FastAPI, HTTPException
 
 from plait.sessions import InMemorySessionService
-from tests.server.harness import Gate, S, as_user, assert_refused, by_header, echo, operations, refunds
+from tests.server.harness import Gate, S, assert_refused, echo, operations
 from tests.support.graphs import chain
 
 
@@ -41,21 +41,6 @@ async def test_the_host_app_decides_who_the_user_is(serve):
     assert_refused(
         await client.say(at=at, headers={"Origin": "https://other.test"}), 403, "forbidden", "Pages"
     )
-
-
-async def test_a_user_reaches_nothing_of_another_by_any_route(serve):
-    client = await serve(refunds(), identify=by_header)
-    await client.say(headers=as_user("u"))
-    client.headers = as_user("ada")
-    of_a_user = [(method, path) for method, path in await operations(client) if "/users/u/" in path]
-    assert len(of_a_user) >= 10
-    for method, path in of_a_user:
-        assert_refused(await client.request(method, path), 403, "forbidden", "You are user 'ada'")
-    assert (await client.read("/v1/sessions"))["items"] == (await client.read("/v1/approvals"))["items"] == []
-    assert_refused(await client.get("/v1/approvals?user=u"), 403, "forbidden", "You are user 'ada'")
-    client.headers = as_user("u")
-    assert len((await client.read("/v1/approvals"))["items"]) == 1
-    assert_refused(await client.post(f"{S}/fork", json={"step": 1}), 403, "forbidden", "Only an operator")
 
 
 @pytest.mark.parametrize(

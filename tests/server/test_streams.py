@@ -8,10 +8,10 @@ import pytest
 
 from plait.agents import LlmAgent
 from plait.graph import MemorySaverOption
+from plait.runtime import following
 from plait.server import streams
 from plait.sessions import InMemorySessionService, SqlSessionService, session_service
 from plait.testing import ScriptedModel
-from plait.workers import following
 from tests.server.harness import STREAM, Gate, S, assert_refused, echo, ids, pieces, refunds
 from tests.support.graphs import agent_of, chain
 from tests.support.waiting import until

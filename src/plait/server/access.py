@@ -9,6 +9,8 @@ from urllib.parse import unquote
 from fastapi import Depends, HTTPException, Path, Request
 from pydantic import AfterValidator
 
+from plait.runners import Caller
+
 
 class Role(Enum):
     OPERATOR = "operator"
@@ -26,6 +28,7 @@ class Access:
     """`user_id` is `None` for an operator."""
 
     user_id: str | None
+    roles: frozenset[str] = frozenset()
 
     def narrow(self, user_id: str | None) -> str | None:
         """The user that a request is about, where `None` asks for all that the caller may see."""
@@ -34,6 +37,18 @@ class Access:
         if user_id not in (None, self.user_id):
             raise HTTPException(403, f"You are user {self.user_id!r}, and can't act for another.")
         return self.user_id
+
+    def person(self, stated: Caller | None = None) -> Caller | None:
+        """Who answers interrupts. A user is who `identify` says, and an operator is whoever they state."""
+        if self.user_id is None:
+            return stated
+        if stated:
+            raise HTTPException(403, f"You are user {self.user_id!r}. Only an operator may name an approver.")
+        return Caller(self.user_id, self.roles)
+
+    def require_operator(self, action: str) -> None:
+        if self.user_id is not None:
+            raise HTTPException(403, f"Only an operator may {action}.")
 
 
 async def everybody_is_an_operator() -> Role:
@@ -46,9 +61,15 @@ def gate(identify: Callable[..., Any]) -> Callable[..., Awaitable[None]]:
     async def check(request: Request, who: Annotated[object, Depends(identify)]) -> None:
         if who is None or who == "":
             raise HTTPException(401, "Sign in first.")
-        if not (isinstance(who, str) or who is OPERATOR):
-            raise TypeError(f"identify must return a user's id as text, OPERATOR or None, not {type(who)}.")
-        access = request.state.plait_access = Access(who if isinstance(who, str) else None)
+        if isinstance(who, Caller):
+            access = Access(who.user_id, who.roles)
+        elif isinstance(who, str) or who is OPERATOR:
+            access = Access(who if isinstance(who, str) else None)
+        else:
+            raise TypeError(
+                f"identify must return a user's id as text, a Caller, OPERATOR or None, not {type(who)}."
+            )
+        request.state.plait_access = access
         if "user" in request.path_params:
             access.narrow(unquote(request.path_params["user"]))
 
@@ -60,4 +81,4 @@ async def _access(request: Request) -> Access:
     return access
 
 
-Caller = Annotated[Access, Depends(_access)]
+CallerAccess = Annotated[Access, Depends(_access)]

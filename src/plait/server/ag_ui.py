@@ -7,6 +7,8 @@ from typing import Any
 
 from ag_ui import core
 from fastapi import APIRouter
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 
 from plait.agents.history import input_text
 from plait.errors import InvalidArgument, PlaitError, ResumeError
@@ -14,13 +16,15 @@ from plait.events import USER
 from plait.limits import MAX_MESSAGE_PARTS
 from plait.runners import answer
 from plait.runtime.following import Follower
-from plait.runtime.request import Submission
-from plait.server.access import PathId
+from plait.runtime.request import IfBusy, Submission
+from plait.server.access import CallerAccess, PathId
 from plait.server.ag_ui_events import Translator
 from plait.server.backend import Api, Backend, Follow
+from plait.server.bodies import Answering
 from plait.server.problems import classify
 from plait.server.runs import IdempotencyKey
 from plait.server.streams import ALSO_STREAMS, EventStream, frame
+from plait.server.tickets import StillQueued, submit
 from plait.sessions import Session
 from plait.types import Content, Part, as_content
 from plait.workers.dispatch import Ticket
@@ -30,9 +34,31 @@ router = APIRouter(tags=["ag-ui"])
 _PAGE = 100
 
 
+class _Forwarded(Answering):
+    """What is read of `forwardedProps.plait`."""
+
+    if_busy: IfBusy = "refuse"
+
+    @classmethod
+    def of(cls, body: core.RunAgentInput) -> "_Forwarded":
+        props = body.forwarded_props
+        try:
+            return cls.model_validate(props.get("plait", {}) if isinstance(props, dict) else {})
+        except ValidationError as error:
+            faults = [
+                {**fault, "loc": ("forwardedProps", "plait", *fault["loc"])} for fault in error.errors()
+            ]
+            raise RequestValidationError(faults) from None
+
+
 @router.post("/users/{user}/ag-ui", response_model=None, responses=ALSO_STREAMS)
 async def run_ag_ui(
-    user: PathId, body: core.RunAgentInput, api: Api, follow: Follow, idempotency_key: IdempotencyKey = None
+    user: PathId,
+    body: core.RunAgentInput,
+    api: Api,
+    caller: CallerAccess,
+    follow: Follow,
+    idempotency_key: IdempotencyKey = None,
 ) -> EventStream:
     """Run the last user message of an AG-UI thread, or answer its interrupts with `resume`."""
     session, entries = body.thread_id, body.resume or []
@@ -40,9 +66,13 @@ async def run_ag_ui(
         raise InvalidArgument(f"resume may have at most {MAX_MESSAGE_PARTS:,} entries. Send them in batches.")
     if len({entry.interrupt_id for entry in entries}) < len(entries):
         raise InvalidArgument("resume names an interrupt twice. Give one entry for each.")
+    options = _Forwarded.of(body)
+    by = caller.person(options.stated_caller())
     declined = any(entry.status == "cancelled" for entry in entries)
     if entries and not declined:
-        message: Content | None = answer({entry.interrupt_id: _answer(entry.payload) for entry in entries})
+        message: Content | None = answer(
+            {entry.interrupt_id: _answer(entry.payload) for entry in entries}, by=by
+        )
     else:
         message = _last_message(body)
     if declined:
@@ -57,9 +87,14 @@ async def run_ag_ui(
         raise InvalidArgument("The last of the messages must be a user's, unless resume answers interrupts.")
     follower = await follow(user, session)
     submission = Submission(
-        user_id=user, session_id=session, message=message, abandon=declined, idempotency_key=idempotency_key
+        user_id=user,
+        session_id=session,
+        message=message,
+        abandon=declined,
+        if_busy="refuse" if entries else options.if_busy,
+        idempotency_key=idempotency_key,
     )
-    return EventStream(_frames(body, (follower, await api.dispatcher.submit(submission))))
+    return EventStream(_frames(body, (follower, await submit(api, submission))))
 
 
 async def _frames(body: core.RunAgentInput, run: tuple[Follower, Ticket] | None) -> AsyncGenerator[str, None]:
@@ -75,6 +110,8 @@ async def _frames(body: core.RunAgentInput, run: tuple[Follower, Ticket] | None)
                 if text := _encoded(list(translator.translate(event))):
                     yield text
         yield _encoded(list(translator.end(follower.result)))
+    except StillQueued:
+        yield _encoded(list(translator.deferred("queued", {})))
     except PlaitError as error:
         _, problem = classify(error)
         yield _encoded([core.RunErrorEvent(message=problem.detail, code=problem.code)])
@@ -93,6 +130,7 @@ async def _latest_input(api: Backend, session: Session) -> str | None:
     ids = api.ids(session.user_id, session.id)
     for after in reversed(range(0, session.event_count, _PAGE)):
         for event in reversed(await api.sessions.get_events(**ids, after=after, limit=_PAGE)):
+            # A steering message counts too: it is the last one in the client's thread.
             if event.author == USER and event.content and not event.get_function_responses():
                 return input_text(event.content)
     return None

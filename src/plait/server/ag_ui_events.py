@@ -62,13 +62,20 @@ class Translator:
             yield core.RunErrorEvent(message=result.error or "The run failed.", code="failed")
         elif result.status == "paused":
             yield self.finished(core.RunFinishedInterruptOutcome(interrupts=[*map(_asked, reply.interrupts)]))
+        elif result.status == "waiting":
+            yield from self.deferred("waiting", result.model_dump(include={"waits", "wake_at"}))
         elif result.status == "cancelled":
             yield self.finished(core.RunFinishedCancelledOutcome())
         else:
             # The protocol has no outcome for a blocked turn.
             if result.status == "blocked":
-                yield core.CustomEvent(name="blocked", value=result.text)
+                yield core.CustomEvent(name="plait.blocked", value=result.text)
             yield self.finished(core.RunFinishedSuccessOutcome(), result=result.text)
+
+    def deferred(self, status: str, facts: dict[str, Any]) -> Events:
+        """End a run that goes on later by itself. AG-UI has no outcome for that: its interrupts need answers."""
+        yield core.CustomEvent(name=f"plait.{status}", value=facts)
+        yield self.finished(core.RunFinishedSuccessOutcome())
 
     def _step(self, node: NodeExecutionMetadata) -> Events:
         """Executions of one node that overlap are one step, since a step is known only by its name."""
@@ -138,5 +145,6 @@ def _asked(question: Interrupt) -> core.Interrupt:
         ),
         response_schema=jsonable(question.response_schema),
         expires_at=None if expires is None else datetime.fromtimestamp(expires, UTC).isoformat(),
-        metadata={"payload": payload, "node_id": question.node_id},
+        metadata={"payload": payload, "node_id": question.node_id}
+        | ({"approvers": jsonable(question.approvers)} if question.approvers else {}),
     )

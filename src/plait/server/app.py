@@ -13,17 +13,19 @@ from plait.errors import InvalidArgument, StorageError, check_count
 from plait.limits import DEFAULT_MAX_BODY_BYTES
 from plait.runners import Runner
 from plait.runtime.scheduler import DEFAULT_MAX_RUNS
-from plait.server import ag_ui, memory, runs, sessions, shape
+from plait.server import ag_ui, approvals, memory, runs, schedules, sessions, shape
 from plait.server.access import everybody_is_an_operator, gate
-from plait.server.backend import Api, Backend
+from plait.server.backend import Api, Backend, Options
 from plait.server.guards import ANY_HOST, PlaceGuard, RequestGuard, Rules, as_address, host_name
 from plait.server.pages import add_inspector
 from plait.server.problems import Problem, handle_errors
+from plait.sessions.head import check_id
 from plait.workers import Unavailable
 from plait.workers.dispatch import Dispatcher
 from plait.workers.local import LocalDispatcher
 
 DEFAULT_DRAIN_SECONDS = 20.0
+DEFAULT_QUEUE_WAIT_SECONDS = 30.0
 
 
 def create_app(
@@ -37,17 +39,27 @@ def create_app(
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
     drain_seconds: float = DEFAULT_DRAIN_SECONDS,
     inspector: bool = True,
+    user_signals: Iterable[str] = (),
+    user_schedules: bool = False,
+    queue_wait_seconds: float = DEFAULT_QUEUE_WAIT_SECONDS,
 ) -> FastAPI:
     """The API of a runner, whose turns run in this process, or of a client that hands them to workers.
 
     Callers must send `token`, if there is one. `identify` is a FastAPI dependency that returns the caller's
-    user id, `OPERATOR`, or `None` to refuse; without it, every caller is an operator. With neither, the
-    app answers only on loopback. `hosts` are the server's names, and `origins` other sites that may call it.
+    user id, a `Caller` with their roles, `OPERATOR`, or `None` to refuse; without it, every caller is an
+    operator. With neither, the app answers only on loopback. `hosts` are the server's names, and `origins`
+    other sites that may call it.
+
+    Users may send their own sessions the signals named in `user_signals`, and keep schedules if `user_schedules`.
+    A request whose message is queued behind a pause gets the status "queued" after `queue_wait_seconds`.
     """
     check_count("max_runs", max_runs)
     check_count("max_body_bytes", max_body_bytes)
-    if not (isinstance(drain_seconds, int | float) and drain_seconds >= 0):
-        raise InvalidArgument(f"drain_seconds must be a number of at least 0, not {drain_seconds!r}.")
+    for name, seconds in ("drain_seconds", drain_seconds), ("queue_wait_seconds", queue_wait_seconds):
+        if not (isinstance(seconds, int | float) and seconds >= 0):
+            raise InvalidArgument(f"{name} must be a number of at least 0, not {seconds!r}.")
+    if not isinstance(user_schedules, bool):
+        raise InvalidArgument(f"user_schedules must be True or False, not {user_schedules!r:.60}.")
     if not (isinstance(runner, Runner) or hasattr(runner, "feed")):
         raise InvalidArgument(f"create_app takes a Runner, not a {type(runner).__name__}.")
     rules = Rules(
@@ -59,7 +71,14 @@ def create_app(
         max_body_bytes=max_body_bytes,
     )
     dispatcher = LocalDispatcher(runner, max_runs) if isinstance(runner, Runner) else runner
-    backend = Backend(dispatcher, max_runs, drain_seconds)
+    options = Options(
+        max_runs=max_runs,
+        drain_seconds=drain_seconds,
+        queue_wait_seconds=queue_wait_seconds,
+        user_signals=_checked_signals(user_signals),
+        user_schedules=user_schedules,
+    )
+    backend = Backend(dispatcher, options)
 
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[None]:
@@ -106,7 +125,7 @@ def _api(token: str | None, identify: Callable[..., Any] | None) -> APIRouter:
         dependencies.append(Depends(HTTPBearer(auto_error=False)))
     problems: dict[int | str, dict[str, Any]] = {"4XX": {"model": Problem}, 503: {"model": Problem}}
     api = APIRouter(prefix="/v1", dependencies=dependencies, responses=problems)
-    for module in (shape, runs, sessions, memory, ag_ui):
+    for module in (shape, runs, sessions, approvals, schedules, memory, ag_ui):
         api.include_router(module.router)
     return api
 
@@ -125,6 +144,17 @@ async def health(api: Api) -> dict[str, str]:
 
 def _listed(values: Iterable[str]) -> list[str]:
     return [value.lower() for value in ([values] if isinstance(values, str) else values)]
+
+
+def _checked_signals(names: Iterable[str]) -> frozenset[str]:
+    if not isinstance(names, Iterable):
+        raise InvalidArgument(
+            f"user_signals lists the names of signals, such as ['typed'], not {names!r:.60}."
+        )
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed:
+        check_id("A signal's name", name)
+    return frozenset(listed)
 
 
 def _checked_token(token: str | None) -> str | None:

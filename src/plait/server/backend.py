@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -18,15 +19,26 @@ from plait.workers.dispatch import Dispatcher
 _FOLLOWERS_PER_RUN = 4
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """What the routes need of `create_app`'s arguments."""
+
+    max_runs: int
+    drain_seconds: float
+    queue_wait_seconds: float
+    user_signals: frozenset[str]
+    user_schedules: bool
+
+
 class Backend:
-    def __init__(self, dispatcher: Dispatcher, max_runs: int, drain_seconds: float) -> None:
+    def __init__(self, dispatcher: Dispatcher, options: Options) -> None:
+        self.options = options
         self.dispatcher, self.runner = dispatcher, dispatcher.runner
         self.sessions = self.runner.session_service
-        self._app, self.plan = app_of(self.runner), RootGraph(self.runner.agent).plan
-        self.max_followers = max_runs * _FOLLOWERS_PER_RUN
+        self.app, self.plan = app_of(self.runner), RootGraph(self.runner.agent).plan
+        self.max_followers = options.max_runs * _FOLLOWERS_PER_RUN
         self.followers = 0
         self.started = False
-        self._drain_seconds = drain_seconds
         self._draining: asyncio.Task[None] | None = None
 
     @property
@@ -42,17 +54,19 @@ class Backend:
             raise
 
     async def drain(self) -> None:
-        self._draining = self._draining or asyncio.create_task(self.dispatcher.drain(self._drain_seconds))
+        self._draining = self._draining or asyncio.create_task(
+            self.dispatcher.drain(self.options.drain_seconds)
+        )
         await self._draining
 
     async def check_database(self) -> None:
         await self.sessions.get_session(**self.ids("health", "health"), state=False, events=False)
 
     def ids(self, user_id: str, session_id: str) -> dict[str, str]:
-        return self._app.key(user_id, session_id)._asdict()
+        return self.app.key(user_id, session_id)._asdict()
 
     async def session(self, user_id: str, session_id: str, *, state: bool = False) -> Session:
-        key = self._app.key(user_id, session_id)
+        key = self.app.key(user_id, session_id)
         session = await self.sessions.get_session(**key._asdict(), state=state, events=False)
         if session is None:
             raise not_found(key)

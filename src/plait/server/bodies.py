@@ -5,10 +5,11 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from fastapi import Query
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from plait.events import Event, Interrupt, ModelExecutionMetadata, NodeExecutionMetadata
+from plait.events import Event, Interrupt, ModelExecutionMetadata, NodeExecutionMetadata, Wait
 from plait.jsonable import jsonable
 from plait.limits import MAX_MESSAGE_PARTS
-from plait.runners import RunResult, answer
+from plait.runners import Caller, RunResult, answer
+from plait.runtime.request import IfBusy
 from plait.sessions import Session
 from plait.sessions.session import SessionStatus
 from plait.types import Blob, Content, FileData, Part, UsageMetadata, as_content
@@ -19,6 +20,7 @@ T = TypeVar("T")
 # Every backend can compare a count with this.
 MAX_NUMBER = 2**31 - 1
 _MAX_KEYS = 100
+MAX_ROLES = 100
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
@@ -60,45 +62,85 @@ class Message(Body):
     parts: list[MessagePart] = Field(min_length=1, max_length=MAX_MESSAGE_PARTS, fail_fast=True)
 
 
-class RunRequest(Body):
+TextOrMessage = Annotated[str, Field(min_length=1)] | Message
+
+
+def content_of(message: str | Message | None) -> Content:
+    if isinstance(message, Message):
+        return Content(role="user", parts=[Part(**dict(part)) for part in message.parts])
+    return as_content(message)
+
+
+class Person(Body):
+    user_id: str
+    roles: list[str] = Field(default_factory=list, max_length=MAX_ROLES, fail_fast=True)
+
+
+class Answering(Body):
+    """A body that may hold answers."""
+
+    by: str | Person | None = Field(None, description="Who answers. Only an operator may state this.")
+
+    def stated_caller(self) -> Caller | None:
+        if isinstance(self.by, Person):
+            return Caller(self.by.user_id, self.by.roles)
+        return None if self.by is None else Caller(self.by)
+
+
+class RunRequest(Answering):
     """A `message`, or `answers` by the id of their interrupt."""
 
-    message: Annotated[str, Field(min_length=1)] | Message | None = None
+    message: TextOrMessage | None = None
     answers: dict[str, dict[str, Any]] | None = Field(None, min_length=1, max_length=MAX_MESSAGE_PARTS)
     abandon: bool = Field(False, strict=True)
+    if_busy: IfBusy = "refuse"
     queue: bool = Field(False, strict=True)
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
         if (self.message is None) == (self.answers is None):
             raise ValueError("Send either a message or answers.")
-        if self.answers and (self.abandon or self.queue):
-            raise ValueError("abandon and queue go with a message, not with answers.")
+        if self.answers and (self.abandon or self.queue or self.if_busy != "refuse"):
+            raise ValueError("if_busy, abandon and queue go with a message, not with answers.")
+        if self.by is not None and not self.answers:
+            raise ValueError("by goes with answers, not with a message.")
+        if self.queue and self.if_busy not in ("refuse", "queue"):
+            raise ValueError(f"queue contradicts if_busy={self.if_busy!r}.")
         return self
 
     def content(self) -> Content:
-        if isinstance(self.message, Message):
-            return Content(role="user", parts=[Part(**dict(part)) for part in self.message.parts])
-        return answer(self.answers) if self.answers else as_content(self.message)
+        return answer(self.answers) if self.answers else content_of(self.message)
+
+
+class Accepted(BaseModel):
+    """It is stored, and takes effect whether or not the client stays."""
+
+    accepted: Literal[True] = True
 
 
 class Question(BaseModel):
-    """An open interrupt. Its answer must fit `response_schema`, if there is one."""
+    """An open interrupt. Its answer must fit `response_schema` and come from one of `approvers`, if it has them."""
 
     id: str
     payload: dict[str, Any]
     response_schema: dict[str, Any] | None = None
+    approvers: list[str] | None = None
 
 
 class RunReply(BaseModel):
-    """`error` is there only if the run failed, and `truncated` if the token limit cut the text."""
+    """`error` is there only if the run failed, and `truncated` if the token limit cut the text.
 
-    status: Literal["completed", "paused", "failed", "cancelled", "blocked", "waiting"]
+    `waits` and `wake_at` are there only if it waits for times or signals. A `queued` message has not begun.
+    """
+
+    status: Literal["completed", "paused", "failed", "cancelled", "blocked", "waiting", "queued"]
     text: str
     interrupts: list[Question]
     usage: UsageMetadata
     error: str | None = None
     truncated: bool = False
+    waits: list[Wait] = Field(default_factory=list)
+    wake_at: float | None = None
 
     @classmethod
     def of(cls, reply: RunResult) -> Self:
@@ -107,10 +149,20 @@ class RunReply(BaseModel):
                 "This server is stopping. The run is saved, and goes on when a server is back: "
                 "follow the session's events for its result."
             )
-        shown = {name: getattr(reply, name) for name in cls.model_fields}
         return cls.model_validate(
-            jsonable({name: it for name, it in shown.items() if it not in (None, False)})
+            jsonable(
+                {
+                    name: getattr(reply, name)
+                    for name, field in cls.model_fields.items()
+                    if field.is_required() or getattr(reply, name)
+                }
+            )
         )
+
+    @classmethod
+    def queued(cls) -> Self:
+        usage = UsageMetadata.model_validate(jsonable(UsageMetadata()))
+        return cls(status="queued", text="", interrupts=[], usage=usage)
 
 
 class SessionSummary(BaseModel):
@@ -120,6 +172,8 @@ class SessionSummary(BaseModel):
     user_id: str
     status: SessionStatus
     interrupts: list[Interrupt]
+    waits: list[Wait]
+    wake_at: float | None = None
     invocation_id: str
     usage: UsageMetadata
     error: str | None = None
@@ -134,13 +188,6 @@ class SessionSummary(BaseModel):
 
 class SessionDetail(SessionSummary):
     state: dict[str, Any]
-
-
-class Approval(Interrupt):
-    """An open interrupt, with the session that waits for its answer."""
-
-    user_id: str
-    session_id: str
 
 
 def event_json(event: Event) -> dict[str, Any]:

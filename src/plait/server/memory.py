@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from plait.errors import InvalidArgument
 from plait.memory import AgentMemory, Entry, MemoryStore
 from plait.memory.checks import MAX_RESULTS
-from plait.server.access import Access, Caller, PathId
+from plait.server.access import Access, CallerAccess, PathId
 from plait.server.backend import Api
 from plait.server.bodies import Body, Limit, Page
 
@@ -85,7 +85,9 @@ class _Viewer:
         return entry
 
 
-async def _viewer(store: Store, caller: Caller, user: str | None = None, agent: str | None = None) -> _Viewer:
+async def _viewer(
+    store: Store, caller: CallerAccess, user: str | None = None, agent: str | None = None
+) -> _Viewer:
     user = caller.narrow(user)
     return _Viewer(store.unbound(user) if agent is None else store.for_agent(agent, user), caller)
 
@@ -95,7 +97,7 @@ Viewer = Annotated[_Viewer, Depends(_viewer)]
 
 @router.get("/owners")
 async def list_owners(
-    store: Store, caller: Caller, user: str | None = None, limit: Limit = 100, cursor: str | None = None
+    store: Store, caller: CallerAccess, user: str | None = None, limit: Limit = 100, cursor: str | None = None
 ) -> Page[MemoryOwner]:
     """Which users, agents and namespaces have entries."""
     return Page[MemoryOwner].model_validate(

@@ -12,7 +12,9 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from plait.errors import (
+    Blocked,
     InvalidArgument,
+    NotAnApprover,
     PlaitError,
     ResumeError,
     RunFailed,
@@ -29,9 +31,11 @@ logger = logging.getLogger(__name__)
 _CODES = {status.value: status.name.lower() for status in HTTPStatus} | {413: "too_large", 422: "invalid"}
 _KINDS: list[tuple[type[PlaitError], int, str]] = [
     (SessionBusy, 409, "session_busy"),
+    (NotAnApprover, 403, "forbidden"),
     (ResumeError, 409, "conflict"),
     (SessionNotFound, 404, "not_found"),
     (InvalidArgument, 422, "invalid"),
+    (Blocked, 422, "blocked"),
     (RunFailed, 500, "failed"),
     (Overloaded, 429, "overloaded"),
     (Unavailable, 503, "unavailable"),
@@ -59,13 +63,20 @@ def classify(error: PlaitError) -> tuple[int, Problem]:
     return status, Problem(code=code, detail=jsonable(str(error)))
 
 
+def refusal_for(error: PlaitError, details: Mapping[str, str] | None = None) -> JSONResponse:
+    """The reply to an error. `details`, by `code`, take the place of the error's own text, whatever its code."""
+    status, problem = classify(error)
+    if details is not None:
+        problem.detail = details.get(problem.code, "The server can't take this now. Try again shortly.")
+    wait = error.retry_after if isinstance(error, SessionBusy) else status in (429, 503)
+    headers = {"Retry-After": str(math.ceil(wait))} if wait else None
+    return JSONResponse(problem.model_dump(), status, headers)
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(PlaitError)
     async def plait_error(request: Request, error: PlaitError) -> JSONResponse:
-        status, problem = classify(error)
-        wait = error.retry_after if isinstance(error, SessionBusy) else status in (429, 503)
-        headers = {"Retry-After": str(math.ceil(wait))} if wait else None
-        return JSONResponse(problem.model_dump(), status, headers)
+        return refusal_for(error)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:

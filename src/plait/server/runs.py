@@ -1,14 +1,15 @@
-"""Routes that start, answer, resume and cancel runs."""
+"""Routes that start, answer, resume, signal and cancel runs."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Request, Response
+from fastapi import APIRouter, Body, Header, Request, Response
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from plait.runtime.request import Submission
-from plait.server.access import PathId
+from plait.server.access import CallerAccess, PathId
 from plait.server.backend import Api, Follow
-from plait.server.bodies import RunReply, RunRequest
+from plait.server.bodies import Accepted, RunReply, RunRequest
 from plait.server.streams import (
     ALSO_STREAMS,
     EventStream,
@@ -17,6 +18,7 @@ from plait.server.streams import (
     wants_stream,
     while_connected,
 )
+from plait.server.tickets import StillQueued, submit
 
 router = APIRouter(prefix="/users/{user}/sessions/{session}", tags=["runs"])
 
@@ -30,12 +32,19 @@ class Cancelled(BaseModel):
     cancelled: bool
 
 
-@router.post("/runs", response_model=RunReply, response_model_exclude_unset=True, responses=ALSO_STREAMS)
+@router.post(
+    "/runs",
+    response_model=RunReply,
+    response_model_exclude_unset=True,
+    responses=ALSO_STREAMS
+    | {202: {"model": RunReply, "description": "The message is queued behind a pause."}},
+)
 async def run(
     user: PathId,
     session: PathId,
     body: RunRequest,
     api: Api,
+    caller: CallerAccess,
     follow: Follow,
     request: Request,
     idempotency_key: IdempotencyKey = None,
@@ -47,10 +56,11 @@ async def run(
         session_id=session,
         message=body.content(),
         abandon=body.abandon,
-        if_busy="queue" if body.queue else "refuse",
+        if_busy="queue" if body.queue else body.if_busy,
+        by=caller.person(body.stated_caller()) if body.answers else None,
         idempotency_key=idempotency_key,
     )
-    return await _submit(submission, api, follow, request, last_event_id)
+    return await _submit(submission, api, follow, request, last_event_id, patient=body.queue)
 
 
 @router.post("/resume", response_model=RunReply, response_model_exclude_unset=True, responses=ALSO_STREAMS)
@@ -71,24 +81,51 @@ async def resume(
 
 @router.post("/cancel")
 async def cancel(user: PathId, session: PathId, api: Api) -> Cancelled:
-    """Stop the session's run, or withdraw its questions. `cancelled` is false if there was nothing to stop."""
+    """Stop the session's run, or withdraw its interrupts and waits. `cancelled` is false if there was none."""
     if not (cancelled := await api.dispatcher.cancel(user, session)):
         await api.session(user, session)
     return Cancelled(cancelled=cancelled)
 
 
+@router.post("/signals/{name}", status_code=202)
+async def signal(
+    user: PathId,
+    session: PathId,
+    name: PathId,
+    api: Api,
+    caller: CallerAccess,
+    data: Annotated[Any, Body()] = None,
+    idempotency_key: IdempotencyKey = None,
+) -> Accepted:
+    """Store a signal for `ctx.wait_for`. The body is its data: any JSON, or nothing."""
+    if name not in api.options.user_signals:
+        caller.require_operator(f"send the signal {name!r:.130}, since this app has not opened it to users")
+    await api.runner.signal(name, data, user_id=user, session_id=session, idempotency_key=idempotency_key)
+    await api.dispatcher.wake(api.app.key(user, session))
+    return Accepted()
+
+
 async def _submit(
-    submission: Submission, api: Api, follow: Follow, request: Request, last_event_id: int | None
+    submission: Submission,
+    api: Api,
+    follow: Follow,
+    request: Request,
+    last_event_id: int | None,
+    *,
+    patient: bool = False,
 ) -> RunReply | Response:
     ids = submission.user_id, submission.session_id
     await api.check_seen(*ids, last_event_id)
     follower = await follow(*ids)
-    ticket = await api.dispatcher.submit(submission)
+    ticket = await (api.dispatcher.submit(submission) if patient else submit(api, submission))
     if wants_stream(request):
         return EventStream(run_frames(follower, ticket, last_event_id))
 
-    async def reply() -> RunReply:
-        return RunReply.of(await follower.wait(await ticket.began()))
+    async def reply() -> RunReply | Response:
+        try:
+            return RunReply.of(await follower.wait(await ticket.began()))
+        except StillQueued:
+            return JSONResponse(RunReply.queued().model_dump(exclude_unset=True), 202)
 
     # Clients that time out and retry would otherwise use up the followers while a long run goes on.
     return await while_connected(request.receive, reply()) or Response(status_code=_CLIENT_LEFT)

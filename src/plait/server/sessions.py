@@ -1,20 +1,19 @@
-"""Routes for sessions: their lists, events, history, forks and open questions."""
+"""Routes for sessions: their lists, events, history and forks."""
 
 import asyncio
 import json
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from plait.jsonable import jsonable
 from plait.limits import MAX_PAGE_BYTES
-from plait.server.access import Caller, PathId
+from plait.server.access import CallerAccess, PathId
 from plait.server.backend import Api, Follow
 from plait.server.bodies import (
     MAX_NUMBER,
-    Approval,
     Body,
     Limit,
     Page,
@@ -57,7 +56,7 @@ class ForkRequest(Body):
 @router.get("/sessions")
 async def list_sessions(
     api: Api,
-    caller: Caller,
+    caller: CallerAccess,
     status: SessionStatus | None = None,
     limit: Limit = 100,
     cursor: str | None = None,
@@ -83,22 +82,6 @@ async def _sessions(
     return Page(items=list(map(SessionSummary.of, page)), next_cursor=page.next_cursor)
 
 
-@router.get("/approvals")
-async def list_approvals(
-    api: Api, caller: Caller, user: str | None = None, limit: Limit = 100, cursor: str | None = None
-) -> Page[Approval]:
-    """The open interrupts of up to `limit` sessions, latest first."""
-    page = await api.sessions.list_sessions(
-        app_name=api.runner.app_name, user_id=caller.narrow(user), waiting=True, limit=limit, cursor=cursor
-    )
-    items = [
-        Approval(**jsonable(question), user_id=session.user_id, session_id=session.id)
-        for session in page
-        for question in session.interrupts
-    ]
-    return Page(items=items, next_cursor=page.next_cursor)
-
-
 @router.get(_SESSION)
 async def get_session(user: PathId, session: PathId, api: Api, state: bool = True) -> SessionDetail:
     """A session as of its last commit. With `state=false`, its state is left empty."""
@@ -107,8 +90,12 @@ async def get_session(user: PathId, session: PathId, api: Api, state: bool = Tru
 
 @router.delete(_SESSION, status_code=204)
 async def delete_session(user: PathId, session: PathId, api: Api) -> None:
-    """Cancel the session's run, and delete the session with its events and history."""
+    """Cancel the session's run, and delete the session with its events, history, queue, signals and schedules."""
     await api.session(user, session)
+    inbox = api.app.inbox(user, session)
+    # Or the cancel would let the next of them begin.
+    for name in await inbox.queue():
+        await inbox.discard(name)
     await api.dispatcher.cancel(user, session)
     await api.sessions.delete_session(**api.ids(user, session))
 
@@ -184,10 +171,11 @@ async def get_history(
 
 
 @router.post(f"{_SESSION}/fork", status_code=201)
-async def fork(user: PathId, session: PathId, body: ForkRequest, api: Api, caller: Caller) -> SessionDetail:
+async def fork(
+    user: PathId, session: PathId, body: ForkRequest, api: Api, caller: CallerAccess
+) -> SessionDetail:
     """Copy a session as it was after a step. Resume the copy, or send it a message."""
-    if caller.user_id is not None:
-        raise HTTPException(403, "Only an operator may fork: a fork can change the state and repeat effects.")
+    caller.require_operator("fork: a fork can change the state and repeat effects")
     schema = api.plan.schema
     state = {key: schema.from_json(key, value) for key, value in body.state.items()}
     copy = await api.sessions.fork_session(

@@ -12,7 +12,7 @@ from plait.graph.drawing import drawn_edges
 from plait.graph.nodes.agent import AgentNode
 from plait.graph.nodes.llm import LlmNode
 from plait.graph.plan import NodeSpec, Plan
-from plait.server.access import Caller
+from plait.server.access import CallerAccess
 from plait.server.backend import Api
 
 router = APIRouter(tags=["app"])
@@ -69,7 +69,7 @@ class AppShape(BaseModel):
 
 
 @router.get("/app")
-async def get_app(api: Api, caller: Caller) -> AppShape:
+async def get_app(api: Api, caller: CallerAccess) -> AppShape:
     """The app's name, and the shape of its graph with those nested in it."""
     runner = api.runner
     return AppShape(

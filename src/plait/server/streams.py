@@ -15,6 +15,7 @@ from plait.jsonable import jsonable
 from plait.runtime.following import Follower
 from plait.server.bodies import MAX_NUMBER, RunReply, event_json
 from plait.server.problems import classify
+from plait.server.tickets import StillQueued
 from plait.workers.dispatch import Ticket
 
 T = TypeVar("T")
@@ -87,6 +88,10 @@ def _event_frame(event: Event) -> str:
     return frame(event_json(event), "" if event.seq is None else f"id: {event.seq}\n")
 
 
+def _result_frame(reply: RunReply) -> str:
+    return frame(reply.model_dump(exclude_unset=True), "event: result\n")
+
+
 def _error_frame(error: PlaitError) -> str:
     return frame(jsonable(classify(error)[1]), "event: error\n")
 
@@ -109,6 +114,8 @@ async def run_frames(follower: Follower, ticket: Ticket, seen: int | None) -> As
             async for event in events:
                 if event.seq is None or event.seq > (seen or 0):
                     yield _event_frame(event)
-        yield frame(RunReply.of(follower.result).model_dump(exclude_unset=True), "event: result\n")
+        yield _result_frame(RunReply.of(follower.result))
+    except StillQueued:
+        yield _result_frame(RunReply.queued())
     except PlaitError as error:
         yield _error_frame(error)

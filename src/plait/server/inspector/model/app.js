@@ -10,6 +10,7 @@ const PATIENCE_MS = 10_000;
 // The same as on the command line, so that both show the same memories.
 export const DEFAULT_USER = "local";
 export const TABS = ["timeline", "state", "inbox", "memory"];
+const ENDINGS = { cancelled: "was cancelled", blocked: "was blocked", waiting: "is waiting" };
 
 export class App {
   /** The app's name and graph. */
@@ -74,7 +75,7 @@ export class App {
 
   ended({ outcome, error_message, content }) {
     const answer = content?.parts.map((part) => part.text ?? "").join("");
-    this.announcement = `The run ${outcome === "cancelled" ? "was cancelled" : outcome}. ${error_message ?? answer ?? ""}`;
+    this.announcement = `The run ${ENDINGS[outcome] ?? outcome}. ${error_message ?? answer ?? ""}`;
     this.refresh();
   }
 
@@ -140,8 +141,10 @@ export class App {
     this.refresh();
   }
 
-  async answer(user, id, interruptId, answer) {
-    await submit(this.api, sessionPath(user, id, "runs"), { answers: { [interruptId]: answer } });
+  /** `by` is who answers, which only an operator states. An approver is not told the session. */
+  async answer(user, id, interrupt, answer, by) {
+    if (interrupt.approvers) await this.api.call("POST", ["approvals", interrupt.id], { body: { answer, by } });
+    else await submit(this.api, sessionPath(user, id, "runs"), { answers: { [interrupt.id]: answer } });
     await this.refresh();
   }
 

@@ -35,6 +35,11 @@ export class Session {
     return this.loading ? "loading" : this.transcript.status;
   }
 
+  /** The times and signals that the run waits for. */
+  get waits() {
+    return this.#summary.value?.waits ?? [];
+  }
+
   path(...rest) {
     return sessionPath(this.user, this.id, ...rest);
   }

@@ -5,6 +5,14 @@ import { speakerOf, Trace } from "./trace.js";
 const textOf = (parts, thought) =>
   parts.map((part) => (Boolean(part.thought) === thought && part.text) || "").join("");
 const filesOf = (parts) => parts.map((part) => part.inline_data ?? part.file_data).filter(Boolean);
+const isSuspended = (status) => status === "paused" || status === "waiting";
+
+/** A sentence for what the runtime reports in an event's `custom_metadata`, if it is that. */
+function noticeOf({ signal_received, signal_dropped, reason, answered_by_default }) {
+  if (signal_received) return `The signal ${signal_received} arrived`;
+  if (signal_dropped) return `The signal ${signal_dropped} was dropped: ${reason}`;
+  return answered_by_default && "The deadline passed, and the default answer was taken";
+}
 
 export class Transcript {
   turns = [];
@@ -30,12 +38,15 @@ export class Transcript {
     const answers = parts.map((part) => part.function_response).filter(Boolean);
     if (event.outcome === "blocked" && event.invocation_id !== this.#invocation) return this.#blockedInput(event, parts);
     this.#invocation = event.invocation_id;
-    if (!this.turns.length || (event.author === "user" && !answers.length)) this.#beginTurn(event, parts);
+    const isMessage = event.author === "user" && !answers.length;
+    const steers = isMessage && event.custom_metadata?.steering;
+    if (!this.turns.length || (isMessage && !steers)) this.#beginTurn(event, parts);
     if (event.outcome) return this.#end(event, parts);
-    if (this.status !== "running" && this.status !== "paused") this.goOn();
+    if (this.status !== "running" && !isSuspended(this.status)) this.goOn();
     this.status = this.#turn.status = "running";
     this.#turn.trace.tick(event);
-    if (event.author === "user") answers.forEach((answer) => this.#answer(answer));
+    if (steers) this.#add("user", { text: textOf(parts, false), files: filesOf(parts), steers });
+    else if (event.author === "user") answers.forEach((answer) => this.#answer(answer, event.answered_by));
     else if (event.execution) this.#execution(event);
     else if (event.partial) this.#piece(event, parts);
     else this.#whole(event, parts);
@@ -46,8 +57,8 @@ export class Transcript {
     this.status = status;
     if (!this.#turn) return;
     this.#turn.status = status;
-    this.#turn.trace.halt(status === "paused" ? "waiting" : "stopped");
-    for (const speaker of this.#drafts.keys()) this.#leaveDraft(speaker, status !== "completed" && status !== "paused");
+    this.#turn.trace.halt(isSuspended(status) ? "waiting" : "stopped");
+    for (const speaker of this.#drafts.keys()) this.#leaveDraft(speaker, status !== "completed" && !isSuspended(status));
     if (["completed", "cancelled", "blocked"].includes(status)) this.#withdrawQuestions();
   }
 
@@ -96,11 +107,11 @@ export class Transcript {
     this.questions.clear();
   }
 
-  #answer({ id, response }) {
+  #answer({ id, response }, by) {
     const item = this.questions.get(id);
     if (!item) return;
     this.questions.delete(id);
-    this.#change(item, { answer: response });
+    this.#change(item, { answer: response, by });
     this.#turn.trace.wake(item.interrupt.node_id);
   }
 
@@ -136,7 +147,9 @@ export class Transcript {
     if (event.content) this.#said.set(speaker, parts);
     const target = event.actions?.transfer_to_agent;
     if (target) this.#add("notice", { text: `${event.author} handed over to ${target}` });
-    if (event.custom_metadata) this.#add("data", { author: event.author, value: event.custom_metadata });
+    const notice = event.custom_metadata && noticeOf(event.custom_metadata);
+    if (notice) this.#add("notice", { text: notice });
+    else if (event.custom_metadata) this.#add("data", { author: event.author, value: event.custom_metadata });
   }
 
   #addText({ author, branch }) {
@@ -163,6 +176,7 @@ export class Transcript {
     if (outcome === "failed") this.#add("error", { code: event.error_code, text: event.error_message });
     if (outcome === "cancelled") this.#add("notice", { text: "The run was cancelled" });
     if (outcome === "stalled") this.#add("notice", { text: "The server stopped during the run" });
+    if (outcome === "waiting") this.#add("wait", { until: event.wake_at });
     if (outcome === "blocked") this.#showBlock(event, parts, "A middleware blocked the turn");
     if (outcome !== "completed") return;
     const text = textOf(parts, false);

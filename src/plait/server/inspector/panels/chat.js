@@ -4,7 +4,7 @@ import { DEFAULT_USER } from "../model/app.js";
 import { asText, isBranch, parseOrText } from "../model/json.js";
 import { button, dialog, empty, iconButton, problem, statusMark, toneOf } from "../parts/controls.js";
 import { h, region, rows, show } from "../parts/dom.js";
-import { clip, cost } from "../parts/format.js";
+import { clip, cost, localTime } from "../parts/format.js";
 import { icon } from "../parts/icons.js";
 import { facts, questionCard, readPayload } from "../parts/question.js";
 import { longText, preview, tree } from "../parts/tree.js";
@@ -123,7 +123,8 @@ function hueOf(name) {
 const files = (item) => item.files.map((file) => h("span.chip", {}, icon("file"), file.file_uri ?? file.mime_type));
 
 const VIEWS = {
-  user: (item) => [h("span.unseen", {}, "User: "), h("div.bubble", {}, longText(item.text), files(item))],
+  user: (item) => [h("span.unseen", {}, "User: "), h("div.bubble", {}, longText(item.text), files(item), item.steers && h("small", {}, "Joined the running turn"))],
+  wait: ({ until }) => h("p.notice", {}, until ? `Waiting, until ${localTime(until)} at the latest` : "Waiting for a signal"),
   notice: ({ text }) => h("p.notice", {}, text),
   data: ({ author, value }) => h("details.more", {}, h("summary", {}, `Data from ${author}`), tree(value)),
   error: ({ code, text }) => h("div.problem", {}, icon("failed"), h("div", {}, h("strong", {}, `The run failed: ${code}`), longText(text ?? ""))),
@@ -142,9 +143,10 @@ const VIEWS = {
       kind: "summary",
       title: "Show this turn in the timeline",
     }),
-  question({ interrupt, answer, withdrawn }, app) {
+  question({ interrupt, answer, by, withdrawn }, app) {
     const { session } = app;
-    if (!answer && !withdrawn) return questionCard(interrupt, (given) => app.answer(session.user, session.id, interrupt.id, given));
+    const send = (given, who) => app.answer(session.user, session.id, interrupt, given, who);
+    if (!answer && !withdrawn) return questionCard(interrupt, send, { isOperator: app.isOperator });
     const { title, args, rest } = readPayload(interrupt);
     const verdict = withdrawn ? "withdrawn" : answer.status === undefined ? "answered" : asText(answer.status);
     return h(
@@ -152,7 +154,7 @@ const VIEWS = {
       {},
       h("summary", {}, h("span.clipped", {}, title), h("span.pill", {}, clip(verdict, 40))),
       facts({ ...args, ...rest }),
-      answer && facts({ answer }),
+      answer && facts({ answer, ...(by && { "answered by": by }) }),
     );
   },
 };

@@ -2,6 +2,7 @@
 
 import { attempt, button, dialog } from "../parts/controls.js";
 import { h, region, show } from "../parts/dom.js";
+import { localTime } from "../parts/format.js";
 import { icon } from "../parts/icons.js";
 
 const RESUMABLE = {
@@ -10,6 +11,11 @@ const RESUMABLE = {
   stalled: "The run lost its server.",
   forked: "This fork has not run yet.",
 };
+
+function waitText({ signal, wake_at }) {
+  const until = wake_at ? ` until ${localTime(wake_at)}` : "";
+  return signal ? `Waiting for the signal ${signal}${until}.` : `Sleeping${until}.`;
+}
 
 export function composer(root, app, onSend) {
   const draftKey = () => `plait.draft ${JSON.stringify(session.exists ? [session.user, session.id] : null)}`;
@@ -48,8 +54,9 @@ export function composer(root, app, onSend) {
       oninput();
       onSend();
     };
-    if (to.status !== "paused") return attempt(form, report, () => submit(false));
-    const warning = "The run waits for an answer. A new message withdraws its questions and starts a new turn.";
+    if (to.status !== "paused" && to.status !== "waiting") return attempt(form, report, () => submit(false));
+    const what = to.status === "paused" ? "an answer" : "a time or a signal";
+    const warning = `The run waits for ${what}. A new message ends that wait and starts a new turn.`;
     dialog({ title: "Drop the paused turn?", text: warning, action: "Drop it and send", submit: () => submit(true) });
   }
 
@@ -64,6 +71,7 @@ export function composer(root, app, onSend) {
     const cancel = () => act("Cancel run", "stopped", () => session.cancel());
     if (session.status === "running") return [h("span.working", { "data-status": "running" }, icon("running"), "Running"), cancel()];
     if (session.status === "paused") return [h("span", {}, "Waiting for an answer."), cancel()];
+    if (session.status === "waiting") return [h("span", {}, session.waits.slice(0, 3).map(waitText).join(" ")), cancel()];
     const hint = RESUMABLE[session.status];
     return hint && [h("span", {}, hint), act("Resume", "play", () => session.resume())];
   }
@@ -78,6 +86,6 @@ export function composer(root, app, onSend) {
     input.readOnly = key === null;
     input.placeholder = `Message ${app.name ?? ""}`;
     send.disabled = !canSend();
-    drawOffer(session.status, choices);
+    drawOffer([session.status, session.waits], choices);
   };
 }

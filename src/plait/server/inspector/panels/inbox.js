@@ -23,10 +23,13 @@ export function inboxPanel(root, app) {
   show(root, element);
 
   function card(approval) {
-    const { user_id, session_id, id, asked_at } = approval;
-    const origin = button("", () => app.open(user_id, session_id), { kind: "link.origin", title: `Open session ${session_id}` });
-    const question = questionCard(approval, (answer) => app.answer(user_id, session_id, id, answer), origin);
-    return { element: h("li", {}, question), update: () => setText(origin, `${user_id} · ${ago(asked_at)}`) };
+    const { user_id, session_id, asked_at } = approval;
+    const origin = session_id
+      ? button("", () => app.open(user_id, session_id), { kind: "link.origin", title: `Open session ${session_id}` })
+      : h("span.origin");
+    const send = (answer, by) => app.answer(user_id, session_id, approval, answer, by);
+    const question = questionCard(approval, send, { origin, isOperator: app.isOperator });
+    return { element: h("li", {}, question), update: () => setText(origin, [user_id, ago(asked_at)].filter(Boolean).join(" · ")) };
   }
   return render;
 }

@@ -18,6 +18,8 @@ export function ago(timestamp) {
   return new Date(timestamp * 1000).toLocaleDateString(undefined, { dateStyle: "medium" });
 }
 
+export const localTime = (timestamp) => new Date(timestamp * 1000).toLocaleString();
+
 export function clip(text, length) {
   return text.length > length ? `${text.slice(0, length - 1).toWellFormed()}…` : text;
 }

@@ -1,9 +1,10 @@
 // A question that a run waits on, with the means to answer it. The chat and the inbox both show it.
 
 import { asText, isBranch, same } from "../model/json.js";
-import { attempt, button } from "./controls.js";
+import { attempt, button, field } from "./controls.js";
 import { h, newId } from "./dom.js";
 import { objectForm } from "./form.js";
+import { localTime } from "./format.js";
 import { icon } from "./icons.js";
 import { longText, tree } from "./tree.js";
 
@@ -19,7 +20,7 @@ export function readPayload({ payload, node_id, response_schema }) {
     return value;
   };
   const isText = (value) => typeof value === "string" && value !== "";
-  const title = take("title", isText) ?? take("question", isText) ?? take("value", isText) ?? `${node_id} needs an answer`;
+  const title = take("title", isText) ?? take("question", isText) ?? take("value", isText) ?? `${node_id ?? "A run"} needs an answer`;
   const options = take("options", (value) => Array.isArray(value) && value.length > 0 && !value.some(isBranch));
   const isToolCall = options && isText(rest.tool) && isBranch(rest.args) && response_schema?.properties?.args;
   const args = isToolCall ? take("tool", isText) && take("args", isBranch) : undefined;
@@ -37,18 +38,32 @@ export function facts(values) {
 }
 
 function deadline({ expires_at, default: answer }) {
-  const when = expires_at && new Date(expires_at * 1000).toLocaleString();
-  return when && h("small", {}, `With no answer by ${when}, a worker answers ${asText(answer)}.`);
+  return expires_at && h("small", {}, `With no answer by ${localTime(expires_at)}, the answer is ${asText(answer)}.`);
 }
 
-/** `send(answer)` gives the answer to the server. `origin` says where the question is from. */
-export function questionCard(interrupt, send, origin) {
+/** `{element, read}`, with which an operator says who answers. */
+function approverFields(approvers) {
+  const roles = approvers.filter((name) => name.startsWith("role:")).map((name) => name.slice("role:".length));
+  const user = h("input", { spellcheck: "false" });
+  const role = roles.length > 0 && h("select", {}, roles.map((name) => h("option", { value: name }, name)));
+  const read = () => {
+    if (!user.value.trim()) throw new Error("Give the user id of the person who answers.");
+    return { user_id: user.value.trim(), roles: role ? [role.value] : [] };
+  };
+  return { element: h("div.fields", {}, field("Answer as", user, "A user id"), role && field("With the role", role)), read };
+}
+
+/** `send(answer, by)` gives the answer to the server. `origin` says where the question is from. */
+export function questionCard(interrupt, send, { origin, isOperator }) {
   const { title, options, args, rest } = readPayload(interrupt);
   const schema = interrupt.response_schema;
   const report = h("div");
   const heading = h("h3", { id: newId(), dir: "auto" }, title);
   const card = h("form.question", { "aria-labelledby": heading.id, onsubmit: (event) => event.preventDefault() });
-  const submit = (read) => attempt(card, report, () => send(read()));
+  const { approvers } = interrupt;
+  const who = approvers && isOperator ? approverFields(approvers) : undefined;
+  const named = approvers && [h("small", {}, `Only ${approvers.join(", ")} may answer.`), who?.element];
+  const submit = (read) => attempt(card, report, () => send(read(), who?.read()));
 
   let inputs, actions;
   // A schema with no place for "status" asks for something other than a choice.
@@ -81,6 +96,6 @@ export function questionCard(interrupt, send, origin) {
   }
 
   const header = h("header", {}, icon("waiting"), heading, origin ?? h("span.origin", {}, interrupt.node_id));
-  card.append(header, h("div.body", {}, args && facts(args), facts(rest), inputs, report, h("div.actions", {}, actions), deadline(interrupt)));
+  card.append(header, h("div.body", {}, args && facts(args), facts(rest), inputs, named, report, h("div.actions", {}, actions), deadline(interrupt)));
   return card;
 }
