@@ -30,6 +30,9 @@ ROUTES = [
     (f"DELETE {SESSION}", None, (401, 403, 403, 204, 204)),
     (f"GET {SESSION}/events", None, (401, 403, 403, 200, 200)),
     (f"GET {SESSION}/history", None, (401, 403, 403, 200, 200)),
+    (f"GET {SESSION}/recording", None, (401, 403, 403, 403, 200)),
+    # This graph calls no model.
+    (f"GET {SESSION}/requests/{{seq}}", None, (401, 403, 403, 403, 422)),
     (f"POST {SESSION}/fork", {"step": 1}, (401, 403, 403, 403, 201)),
     (f"POST {SESSION}/runs", {"message": "hi", "if_busy": "replace"}, (401, 403, 403, 200, 200)),
     (f"POST {SESSION}/resume", None, (401, 403, 403, 200, 200)),

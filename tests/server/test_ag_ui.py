@@ -213,12 +213,12 @@ async def test_waiting_run_ends_with_what_it_waits_for_and_later_messages_say_wh
     run = await chat(payouts(), queue_wait_seconds=0)
     waiting = await run("bank")
     [custom], [finished] = of_type(waiting, "CUSTOM"), of_type(waiting, "RUN_FINISHED")
-    assert (custom["name"], custom["value"]["waits"][0]["signal"]) == ("plait.waiting", "paid")
+    assert (custom["name"], custom["value"]["waits"][0]["signal"]) == ("waiting", "paid")
     assert (finished["outcome"], finished.get("result")) == ({"type": "success"}, None)
 
     async def send(if_busy):
         body = thread("hi", threadId=finished["threadId"], forwardedProps={"plait": {"if_busy": if_busy}})
         return await run.client.streamed("POST", ROUTE, json=body)
 
-    assert (await send("queue"))[1].data["name"] == "plait.queued"
+    assert (await send("queue"))[1].data["name"] == "queued"
     assert (await send("replace"))[-1].data["result"] == "hi: None"

@@ -69,12 +69,12 @@ class Translator:
         else:
             # The protocol has no outcome for a blocked turn.
             if result.status == "blocked":
-                yield core.CustomEvent(name="plait.blocked", value=result.text)
+                yield core.CustomEvent(name="blocked", value=result.text)
             yield self.finished(core.RunFinishedSuccessOutcome(), result=result.text)
 
     def deferred(self, status: str, facts: dict[str, Any]) -> Events:
         """End a run that goes on later by itself. AG-UI has no outcome for that: its interrupts need answers."""
-        yield core.CustomEvent(name=f"plait.{status}", value=facts)
+        yield core.CustomEvent(name=status, value=facts)
         yield self.finished(core.RunFinishedSuccessOutcome())
 
     def _step(self, node: NodeExecutionMetadata) -> Events:
