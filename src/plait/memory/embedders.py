@@ -8,13 +8,17 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from itertools import groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
 from plait.errors import InvalidArgument, ModelError, describe, needs_extra
 
 if TYPE_CHECKING:
-    from fastembed import TextEmbedding
+    from fastembed.text.onnx_embedding import OnnxTextEmbedding
     from openai import OpenAI
+
+    from plait.memory.backends.base import Floats
 
 _MODEL_FILE = "onnx/model_quantized.onnx"
 _loading = threading.Lock()
@@ -59,6 +63,15 @@ class OpenAIEmbedder:
         return self.embed_documents([text])[0]
 
 
+class VectorWithWords(list[float]):
+    """A text's vector, with a vector for each of its words as the model read them in that text."""
+
+    def __init__(self, values: list[float], words: list[str], word_vectors: "Floats") -> None:
+        super().__init__(values)
+        self.words = words
+        self.word_vectors = word_vectors
+
+
 class LocalEmbedder:
     """MiniLM on the CPU. It is downloaded once, and loaded once for each process."""
 
@@ -72,10 +85,22 @@ class LocalEmbedder:
             return list(pool.map(self.embed_query, texts))
 
     def embed_query(self, text: str, /) -> list[float]:
+        import numpy as np
+
         with _loading:
             model = _local_model(self.model_name)
-        (vector,) = model.embed([text])
-        return list(vector.tolist())
+        # `TextEmbedding.embed` gives only the mean of these.
+        tokens = model.onnx_embed([text]).model_output[0]
+        (encoding,) = model.tokenize([text])
+        words, rows = [], []
+        for word, group in groupby(enumerate(encoding.word_ids), key=itemgetter(1)):
+            places = [place for place, _ in group]
+            if word is not None and encoding.tokens[places[0]] != "[UNK]":
+                words.append(text[encoding.offsets[places[0]][0] : encoding.offsets[places[-1]][1]])
+                rows.append(tokens[places[0] : places[-1] + 1].sum(axis=0))
+        mean = tokens.mean(axis=0)
+        word_vectors = np.array(rows, np.float32).reshape(len(words), len(mean))
+        return VectorWithWords((mean / np.linalg.norm(mean)).tolist(), words, word_vectors)
 
 
 def choose(embedder: object) -> Embedder | None:
@@ -105,7 +130,7 @@ def choose(embedder: object) -> Embedder | None:
 
 
 @cache
-def _local_model(name: str) -> "TextEmbedding":
+def _local_model(name: str) -> "OnnxTextEmbedding":
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     with needs_extra("local", "The local embedding model"):
@@ -118,7 +143,8 @@ def _local_model(name: str) -> "TextEmbedding":
     alias = f"plait/{name}"
     if all(known["model"] != alias for known in TextEmbedding.list_supported_models()):
         TextEmbedding.add_custom_model(alias, PoolingType.MEAN, True, ModelSource(hf=name), 384, _MODEL_FILE)
-    return TextEmbedding(alias, cache_dir=folder, specific_model_path=folder, threads=1, cuda=False)
+    loaded = TextEmbedding(alias, cache_dir=folder, specific_model_path=folder, threads=1, cuda=False)
+    return cast("OnnxTextEmbedding", loaded.model)
 
 
 def _download(name: str) -> str:

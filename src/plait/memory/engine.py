@@ -68,6 +68,8 @@ class Engine:
     async def close(self) -> None:
         threads, self._threads = self._threads, _threads()
         await asyncio.to_thread(threads.shutdown)
+        if self._searcher:
+            await asyncio.to_thread(self._searcher.close)
         await asyncio.to_thread(self.backend.close)
         self._searcher = None
 

@@ -14,7 +14,7 @@ from plait.memory.bindings import Bindings
 from plait.memory.embedders import Embedder
 from plait.memory.engine import Engine, GuardedEngine
 from plait.memory.methods import MemoryMethods
-from plait.memory.results import Owner, Page
+from plait.memory.results import Entry, Owner, Page
 from plait.memory.scope import NOBODY, Caller
 from plait.memory.tables import maintenance
 
@@ -64,6 +64,16 @@ class AgentMemory(MemoryMethods):
         Call it again to accept the erasures so far.
         """
         self._engine = GuardedEngine(self._engine, await self._engine.read(maintenance.erasures))
+
+    async def _search_related(self, message: str, top_k: int) -> list[Entry]:
+        """The best of the entries that are related to a message. For small talk there are none."""
+        view, text = self._fixed.view(), checks.query(message)
+        if not text:
+            return []
+        found = await self._engine.call(
+            lambda: self._engine.searcher.search(view, text, top_k, [], related_only=True)
+        )
+        return [record.entry() for record, _ in found]
 
     def _caller(self) -> Caller:
         return self._fixed

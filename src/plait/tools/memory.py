@@ -99,4 +99,4 @@ class _Recall(Step[list[dict[str, Any]]]):
         return self._query
 
     async def act(self, *args: Any) -> list[dict[str, Any]]:
-        return notes(await direct_memory(self.scope).search(self._query, top_k=RECALL_COUNT))
+        return notes(await direct_memory(self.scope)._search_related(self._query, RECALL_COUNT))

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from plait.errors import InvalidArgument, ModelError
 from plait.memory import MemoryStore, OpenAIEmbedder, embedders
-from plait.memory.search import cache
+from plait.memory.search import cache, ranking
+from tests.memory.search.support import found
 from tests.support.servers import free_port
 
 FOUND = {
@@ -40,10 +41,6 @@ DECOYS = [
     "고객이 교환을 요청했습니다",
     "यह कुतुब है",
 ]
-
-
-async def found(memory, query, **options):
-    return [hit["content"] for hit in await memory.search(query, **options)]
 
 
 class Axes:
@@ -246,6 +243,29 @@ async def test_embedding_leaves_the_event_loop_and_the_database_free(location):
         await store.scratch_set("meanwhile", 1)
         release.set()
         assert await store.get((await adding)["id"])
+
+
+async def test_keywords_are_searched_while_the_query_is_embedded_with_no_connection_held(monkeypatch):
+    scored, started, release = threading.Event(), threading.Event(), threading.Event()
+
+    class Slow(Axes):
+        def embed_query(self, text):
+            if text == "slow cat":
+                started.set()
+                assert release.wait(30)
+            return super().embed_query(text)
+
+    bm25 = ranking.bm25
+    monkeypatch.setattr(ranking, "bm25", lambda *arguments: (bm25(*arguments), scored.set())[0])
+    # This store has a single connection.
+    async with MemoryStore(":memory:", Slow("cat")) as store:
+        gone = (await store.add("cat one"))["id"]
+        await store.add("cat two")
+        searching = asyncio.create_task(found(store, "slow cat"))
+        assert await asyncio.to_thread(lambda: started.wait(30) and scored.wait(30))
+        await store.delete(gone)
+        release.set()
+        assert await searching == ["cat two"]
 
 
 @pytest.mark.parametrize("reply", [[], [[]], [[float("nan")]], [[1], [2]], None, OSError("down")])

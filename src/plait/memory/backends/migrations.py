@@ -63,4 +63,15 @@ MIGRATIONS: list[list[str]] = [
         "CREATE TABLE memory_erasures (id {integer} PRIMARY KEY, total {integer} NOT NULL)",
         "INSERT INTO memory_erasures VALUES (1, 0)",
     ],
+    [
+        # `signs` has a bit for each number of each word's vector. `opening` is the entry's first term.
+        """CREATE TABLE memory_word_vectors (
+            entry {integer} NOT NULL, embedder {integer} NOT NULL, opening TEXT NOT NULL,
+            signs {bytes} NOT NULL, PRIMARY KEY (entry, embedder),
+            FOREIGN KEY (entry, embedder) REFERENCES memory_vectors ON DELETE CASCADE)""",
+        # Entries up to this `seq` were indexed without their symbols. Searches index them again.
+        "ALTER TABLE memory_buckets ADD COLUMN stale_terms {integer} NOT NULL DEFAULT 0",
+        """UPDATE memory_buckets SET stale_terms =
+            (SELECT coalesce(max(e.seq), 0) FROM memory_entries e WHERE e.bucket = memory_buckets.seq)""",
+    ],
 ]

@@ -21,6 +21,7 @@ _DIALECT = {
     "integer": "BIGINT",
     "real": "DOUBLE PRECISION",
     "name": 'TEXT COLLATE "C"',
+    "bytes": "BYTEA",
     "vector": "vector",
     "terms_table": "CREATE TABLE memory_terms ("
     "entry BIGINT PRIMARY KEY REFERENCES memory_entries ON DELETE CASCADE, tokens tsvector NOT NULL)",
@@ -132,7 +133,7 @@ class PostgresConnection(Connection):
         return rows["entry"].astype(np.int64), rows["product"].astype(np.float32)
 
     def compact(self) -> None:
-        tables = "buckets entries tags versions terms vectors sessions events scratch receipts"
+        tables = "buckets entries tags versions terms vectors word_vectors sessions events scratch receipts"
         self.run(f"VACUUM (FULL, ANALYZE) {', '.join(f'memory_{name}' for name in tables.split())}")
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ _DIALECT = {
     "integer": "INTEGER",
     "real": "REAL",
     "name": "TEXT",
+    "bytes": "BLOB",
     "vector": "BLOB",
     "terms_table": "CREATE VIRTUAL TABLE memory_terms "
     """USING fts5(tokens, tokenize="ascii tokenchars '_'", columnsize=0)""",

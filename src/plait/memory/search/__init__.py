@@ -1,1 +1,1 @@
-"""Hybrid search: BM25 over terms, and cosine similarity over vectors."""
+"""Hybrid search: BM25 over terms, cosine similarity over vectors, and late interaction over words."""

@@ -11,7 +11,8 @@ import numpy as np
 
 from plait.memory.backends.base import Connection, Floats, Ints
 from plait.memory.search import ranking
-from plait.memory.tables.entries import Bucket, Vector
+from plait.memory.search.vectors import Model, QueryVector
+from plait.memory.tables.entries import Bucket
 
 CACHE_BYTES = 512 * 2**20
 _SAMPLE = 256
@@ -53,11 +54,11 @@ class BucketSnapshot:
         known = self.seqs[positions] == seqs
         return positions[known], known
 
-    def similarities(self, db: Connection, query: Vector) -> Floats:
+    def similarities(self, db: Connection, query: QueryVector) -> Floats:
         if self.matrix is not None:
             products: Floats = (self.matrix @ query.values)[self.rows["slot"]]
             return products
-        seqs, found = db.similarities(query.embedder, self.bucket, query.values)
+        seqs, found = db.similarities(query.model.seq, self.bucket, query.values)
         positions, known = self.positions(seqs)
         products = np.zeros(len(self.rows), np.float32)
         products[positions] = found[known]
@@ -98,28 +99,28 @@ class BucketCache:
         vectors = 0 if latest.matrix is None else latest.matrix.nbytes
         return 4096 + 64 * len(latest.rows) + len(latest.common_terms) * (latest.revision + 256) + vectors
 
-    def snapshot(self, db: Connection, bucket: Bucket, query: Vector | None) -> BucketSnapshot:
+    def snapshot(self, db: Connection, bucket: Bucket, model: Model | None) -> BucketSnapshot:
         with self._lock:
             # A transaction that began before the last catch-up must not roll the cache back.
             if self._revision < bucket.revision >= self._snapshot.revision:
-                self._catch_up(db, bucket, query)
+                self._catch_up(db, bucket, model)
             return self._snapshot
 
-    def _catch_up(self, db: Connection, bucket: Bucket, query: Vector | None) -> None:
+    def _catch_up(self, db: Connection, bucket: Bucket, model: Model | None) -> None:
         rows, used = self._snapshot.rows, 0
-        local = query is not None and not db.compares_vectors
+        local = model is not None and not db.compares_vectors
         changed, since = "e.bucket = ? AND e.revision > ?", (bucket.seq, self._revision)
         buffer = self._buffer
-        if query and local:
+        if model and local:
             incoming = db.value(f"SELECT count(*) FROM memory_entries e WHERE {changed}", *since)
-            rows, buffer, used = self._reserve(incoming, len(query.values))
+            rows, buffer, used = self._reserve(incoming, model.size)
 
         fresh, unembedded, revision = [], [], bucket.revision
         for seq, length, session, written, stored in db.run(
             f"SELECT e.seq, e.length, e.session_id, e.revision, {db.vector_column if local else 'v.entry'} "
             f"FROM memory_entries e LEFT JOIN memory_vectors v ON v.entry = e.seq AND v.embedder = ? "
             f"WHERE {changed}",
-            query.embedder if query else 0,
+            model.seq if model else 0,
             *since,
         ):
             fresh.append(
@@ -128,7 +129,7 @@ class BucketCache:
             if local:
                 buffer[used] = 0 if stored is None else db.decode(stored)
                 used += 1
-            if query and length and stored is None:
+            if model and length and stored is None:
                 unembedded.append(seq)
                 # A lower revision makes the next search read this entry again, once it has a vector.
                 revision = min(revision, written - 1)
@@ -164,10 +165,10 @@ class SearchCache:
         self._recent: OrderedDict[int, tuple[BucketCache, int]] = OrderedDict()
         self._bytes = 0
 
-    def snapshots(self, db: Connection, buckets: list[Bucket], query: Vector | None) -> list[BucketSnapshot]:
+    def snapshots(self, db: Connection, buckets: list[Bucket], model: Model | None) -> list[BucketSnapshot]:
         with self._lock:
             caches = [self._recent.setdefault(b.seq, (BucketCache(b.seq), 0))[0] for b in buckets]
-        found = [cache.snapshot(db, bucket, query) for cache, bucket in zip(caches, buckets, strict=True)]
+        found = [cache.snapshot(db, bucket, model) for cache, bucket in zip(caches, buckets, strict=True)]
         with self._lock:
             for cache, bucket in zip(caches, buckets, strict=True):
                 size = cache.bytes

@@ -18,6 +18,14 @@ NEIGHBOUR_WEIGHT = 0.8
 SESSION_WEIGHT = 0.6
 # About how alike the turns of a conversation are to the next.
 FULL_COHESION = 0.15
+# How many of the best entries are compared with the query word by word, and how much that counts.
+SHORTLIST = 100
+WORD_WEIGHT = 0.5
+# A little under the cosine between two uses of one word. A term that an entry has counts at least this much,
+# so that identifiers, tags and words which the model doesn't know keep their weight.
+LITERAL_MATCH = 0.55
+# An entry tends to open with its speaker, subject or title.
+OPENING_BONUS = 0.1
 
 
 class Sessions:
@@ -45,9 +53,13 @@ def bm25(frequencies: Iterable[np.ndarray], lengths: Floats) -> Floats:
     damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * lengths / (lengths.sum() / total))
     for counts in frequencies:
         if holders := np.count_nonzero(counts):
-            rarity = np.float32(np.log1p((total - holders + 0.5) / (holders + 0.5)))
-            scores += rarity * counts / (counts + damping)
+            scores += rarity(holders, total) * counts / (counts + damping)
     return scores
+
+
+def rarity(holders: int | np.integer, total: int | np.integer) -> np.float32:
+    """BM25's weight for a term that `holders` of `total` entries have."""
+    return np.float32(np.log1p((total - holders + 0.5) / (holders + 0.5)))
 
 
 def fuse(keywords: Floats, similarities: Floats | None, eligible: np.ndarray) -> Floats:
@@ -59,6 +71,26 @@ def fuse(keywords: Floats, similarities: Floats | None, eligible: np.ndarray) ->
         meaning = (similarities - low) / (high - low) if high > low else np.ones_like(scores)
         scores = (KEYWORD_WEIGHT * scores + (1 - KEYWORD_WEIGHT) * meaning) * eligible
     return scores
+
+
+def with_word_matches(scores: Floats, shortlist: Ints, matches: Floats) -> Floats:
+    """Blend the shortlist's word matches into its scores.
+
+    The matches are first scaled to the range of those scores, so the other entries stay comparable.
+    """
+    blended, own = scores.copy(), scores[shortlist]
+    if spread := np.ptp(matches):
+        scaled = own.min() + (matches - matches.min()) / spread * np.ptp(own)
+        blended[shortlist] = (1 - WORD_WEIGHT) * own + WORD_WEIGHT * scaled
+    return blended
+
+
+def with_opening_bonus(scores: Floats, named: Ints) -> Floats:
+    """Favour the entries whose first word the query names. The highest score stays as it is."""
+    raised = scores.copy()
+    raised[named] += OPENING_BONUS
+    raised *= scores.max() / (raised.max() or 1)
+    return raised.clip(max=1)
 
 
 def cohesion(firsts: Floats, seconds: Floats) -> float:

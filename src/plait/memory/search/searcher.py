@@ -1,106 +1,133 @@
-"""Loads the term counts and similarities of the visible buckets, and ranks their entries."""
+"""Runs a search: its transactions, its calls of the embedder, and the stages of the ranking between them."""
 
-import time
-from collections.abc import Collection, Iterable
-from itertools import accumulate
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
 
-import numpy as np
-
-from plait.memory.backends.base import Backend, Connection, Floats
+from plait.memory.backends.base import Backend, Connection
 from plait.memory.embedders import Embedder
 from plait.memory.scope import View
-from plait.memory.search import ranking
-from plait.memory.search.cache import BucketSnapshot, SearchCache
-from plait.memory.search.frequencies import frequencies
-from plait.memory.search.vectors import BATCH, Vectorizer
+from plait.memory.search import catch_up
+from plait.memory.search.cache import SearchCache
+from plait.memory.search.candidates import Candidates
+from plait.memory.search.relevance import is_only_filler, topic_terms
+from plait.memory.search.vectors import QueryVector, Vectorizer
 from plait.memory.tables import entries
-from plait.memory.tables.entries import Bucket, Record, Vector
-from plait.memory.tables.terms import query_terms
+from plait.memory.tables.entries import Record
+
+Hits = list[tuple[Record, float]]
+
+
+class _Request(NamedTuple):
+    view: View
+    query: str
+    top_k: int
+    tags: list[str]
+    among: Collection[int] | None
+    related_only: bool
 
 
 class Searcher:
     def __init__(self, backend: Backend, embedder: Embedder | None) -> None:
         self._backend = backend
         self._cache = SearchCache()
+        # Not the engine's threads: searches that fill those would wait for each other for ever.
+        self._threads = ThreadPoolExecutor(16, thread_name_prefix="plait-memory-keywords")
         self.vectors = None if embedder is None else Vectorizer(backend, embedder)
 
     def search(
-        self, view: View, query: str, count: int, tags: list[str], among: Collection[int] | None = None
-    ) -> list[tuple[Record, float]]:
-        """Return the best entries with their scores. `tags` and `among`, if given, limit the candidates."""
-        vector = self.vectors.query(query) if self.vectors else None
-        for may_embed in (True, False):
+        self,
+        view: View,
+        query: str,
+        count: int,
+        tags: list[str],
+        among: Collection[int] | None = None,
+        *,
+        related_only: bool = False,
+    ) -> Hits:
+        """Return the best entries with their scores. `tags` and `among`, if given, limit the candidates.
+
+        `related_only` leaves out the entries that are below the floor on relevance.
+        """
+        if related_only and is_only_filler(query):
+            return []
+        request = _Request(view, query, count, tags, among, related_only)
+        return self._hybrid(request, self.vectors) if self.vectors else self._by_keywords(request)
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+    def _by_keywords(self, request: _Request) -> Hits:
+        with self._matching(request) as (db, candidates):
+            if candidates is None:
+                return []
+            scores = candidates.fused(None)
+            keep = candidates.having(topic_terms(request.query)) if request.related_only else scores > 0
+            return _hits(db, request, candidates.best(scores, keep, request.top_k))
+
+    def _hybrid(self, request: _Request, vectors: Vectorizer) -> Hits:
+        def match() -> Candidates | None:
+            with self._matching(request) as (_, candidates):
+                return candidates
+
+        # Known before the two threads start, so that only one of them asks the embedder who it is.
+        vectors.model()
+        # No transaction stays open while the embedder is awaited.
+        matching = self._threads.submit(match)
+        vector = vectors.query(request.query)
+        if (candidates := matching.result()) is None:
+            return []
+        return self._rank(request, candidates, vectors, vector)
+
+    def _rank(
+        self, request: _Request, candidates: Candidates, vectors: Vectorizer, vector: QueryVector
+    ) -> Hits:
+        floor = vectors.least_related(vector) if request.related_only else None
+        may_embed = True
+        while True:
             with self._backend.read() as db:
-                buckets = entries.buckets(db, view)
-                snapshots = self._cache.snapshots(db, buckets, vector)
+                similarities = candidates.similarities(db, vector)
+                keep = candidates.eligible
+                if floor is not None:
+                    keep = keep & (candidates.having(topic_terms(request.query)) | (similarities > floor))
+                fused = candidates.fused(similarities)
+                scores = candidates.in_context(fused)
+                shortlist = candidates.shortlist(scores) if vector.words and keep.any() else {}
+                stored = entries.word_vectors(db, vector.model.seq, list(shortlist)) if shortlist else {}
+                lacking = [seq for seq in shortlist if seq not in stored]
+                if not (lacking and may_embed):
+                    if stored:
+                        by_place = {shortlist[seq]: words for seq, words in stored.items()}
+                        scores = candidates.reranked(fused, vector, by_place)
+                    return _hits(db, request, candidates.best(scores, keep, request.top_k))
+            catch_up.add_word_vectors(self._backend, vectors, request.view, lacking)
+            may_embed = False
+
+    @contextmanager
+    def _matching(self, request: _Request) -> Iterator[tuple[Connection, Candidates | None]]:
+        """Open a transaction and search by keywords in it. With no eligible entry there are no candidates."""
+        model = self.vectors.model() if self.vectors else None
+        may_catch_up = True
+        while True:
+            with self._backend.read() as db:
+                buckets = entries.buckets(db, request.view)
+                snapshots = self._cache.snapshots(db, buckets, model)
                 unembedded = [seq for snapshot in snapshots for seq in snapshot.unembedded]
-                if not buckets:
-                    break
-                if not (self.vectors and unembedded and may_embed):
-                    scores = _Candidates(db, buckets, snapshots).rank(query, vector, count, tags, among)
-                    return [(record, scores[record.seq]) for record in entries.by_seq(db, view, list(scores))]
-            self._embed_stored(self.vectors, view, unembedded)
-        return []
-
-    def _embed_stored(self, vectors: Vectorizer, view: View, seqs: list[int]) -> None:
-        """Give vectors to entries that were written with another embedder, or with none."""
-        for start in range(0, len(seqs), BATCH):
-            batch = seqs[start : start + BATCH]
-            with self._backend.read() as db:
-                texts = [record.text for record in entries.by_seq(db, view, batch) if record.text]
-            made = dict(zip(texts, vectors.documents(texts), strict=True))
-            # Read again under the lock, since an entry may have changed meanwhile.
-            with self._backend.write(None) as db:
-                for record in entries.by_seq(db, view, batch):
-                    if record.text in made:
-                        entries.put_vector(db, record.seq, made[record.text])
+                stale = [bucket for bucket in buckets if bucket.stale_terms]
+                if not (may_catch_up and (unembedded or stale)):
+                    found = None
+                    if buckets:
+                        found = Candidates(db, buckets, snapshots, request.query, request.tags, request.among)
+                    yield db, found if found and found.eligible.any() else None
+                    return
+            catch_up.reindex_terms(self._backend, stale)
+            if self.vectors:
+                catch_up.add_vectors(self._backend, self.vectors, request.view, unembedded)
+            may_catch_up = False
 
 
-class _Candidates:
-    """The entries that a search may return: the visible buckets' snapshots, concatenated."""
-
-    def __init__(self, db: Connection, buckets: list[Bucket], snapshots: list[BucketSnapshot]) -> None:
-        self._buckets = buckets
-        self._db = db
-        self._snapshots = snapshots
-        self._seqs = np.concatenate([snapshot.seqs for snapshot in snapshots])
-        self._lengths = np.concatenate([snapshot.rows["length"] for snapshot in snapshots], dtype=np.float32)
-
-    def rank(
-        self, query: str, vector: Vector | None, count: int, tags: list[str], among: Collection[int] | None
-    ) -> dict[int, float]:
-        eligible = self._eligible(tags, among)
-        if not eligible.any():
-            return {}
-        counts = frequencies(self._db, self._buckets, self._snapshots, query_terms(query))
-        keywords = ranking.bm25(counts, self._lengths)
-        if vector is None:
-            scores = ranking.fuse(keywords, None, eligible)
-            eligible = scores > 0
-        else:
-            similarities = np.concatenate([s.similarities(self._db, vector) for s in self._snapshots])
-            scores = self._in_context(ranking.fuse(keywords, similarities, eligible), vector.embedder)
-        places = ranking.best(scores, np.flatnonzero(eligible), count)
-        return dict(zip(self._seqs[places].tolist(), scores[places].tolist(), strict=True))
-
-    def _eligible(self, tags: list[str], among: Collection[int] | None) -> np.ndarray:
-        buckets = [snapshot.bucket for snapshot in self._snapshots]
-        sql = "SELECT seq FROM memory_entries WHERE bucket = ANY(?) AND expires_at <= ?"
-        eligible: np.ndarray = self._lengths > 0
-        eligible &= ~self._mask(seq for (seq,) in self._db.run(sql, buckets, time.time()))
-        if tags:
-            sql = "SELECT entry FROM memory_tags WHERE bucket = ANY(?) AND tag = ANY(?)"
-            eligible &= self._mask(seq for (seq,) in self._db.run(sql, buckets, tags))
-        if among is not None:
-            eligible &= self._mask(among)
-        return eligible
-
-    def _mask(self, seqs: Iterable[int]) -> np.ndarray:
-        return np.isin(self._seqs, np.fromiter(seqs, np.int64))
-
-    def _in_context(self, scores: Floats, embedder: int) -> Floats:
-        ends = list(accumulate(len(snapshot.rows) for snapshot in self._snapshots))
-        for snapshot, part in zip(self._snapshots, np.split(scores, ends[:-1]), strict=True):
-            if strength := snapshot.cohesion(self._db, embedder):
-                part[:] = ranking.in_context(part, snapshot.sessions, strength)
-        return scores
+def _hits(db: Connection, request: _Request, scores: dict[int, float]) -> Hits:
+    records = entries.by_seq(db, request.view, list(scores))
+    # An entry may have lost a tag since the transaction that chose the candidates.
+    return [(r, scores[r.seq]) for r in records if not request.tags or set(request.tags) & set(r.tags)]

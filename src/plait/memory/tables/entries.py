@@ -25,11 +25,20 @@ class Bucket(NamedTuple):
     namespace: str
     revision: int
     size: int
+    stale_terms: int
+
+
+class WordVectors(NamedTuple):
+    """The first term of a text, and the signs of its words' vectors as bits."""
+
+    opening: str
+    signs: bytes
 
 
 class Vector(NamedTuple):
     embedder: int
     values: Floats
+    words: WordVectors | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -200,6 +209,24 @@ def delete_expired(db: Connection, where: str, *parameters: object) -> None:
 def put_vector(db: Connection, seq: int, vector: Vector) -> None:
     row = {"entry": seq, "embedder": vector.embedder, "vector": db.encode(vector.values)}
     db.insert("memory_vectors", row, "ON CONFLICT DO NOTHING")
+    if vector.words:
+        row = {"entry": seq, "embedder": vector.embedder, **vector.words._asdict()}
+        db.insert("memory_word_vectors", row, "ON CONFLICT DO NOTHING")
+
+
+def word_vectors(db: Connection, embedder: int, seqs: list[int]) -> dict[int, WordVectors]:
+    sql = "SELECT entry, opening, signs FROM memory_word_vectors WHERE embedder = ? AND entry = ANY(?)"
+    return {seq: WordVectors(opening, signs) for seq, opening, signs in db.run(sql, embedder, seqs)}
+
+
+def reindex_terms(db: Connection, record: Record) -> None:
+    """Replace an entry's terms by those that its text gives now. Nothing that a caller sees changes."""
+    tokens = _tokens(record)
+    row = _row(record, _bump_revision(db, record.user_id, record.namespace, 0)[1], tokens)
+    sql = "UPDATE memory_entries SET revision = ?, length = ? WHERE seq = ?"
+    db.run(sql, row["revision"], row["length"], record.seq)
+    db.drop_terms(record.seq)
+    db.put_terms(record.seq, tokens)
 
 
 def keep_version(db: Connection, record: Record, version: Mapping[str, object]) -> None:

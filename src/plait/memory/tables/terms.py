@@ -1,13 +1,14 @@
 """Turns text into search terms, the same way for every backend.
 
-Stored indexes hold these terms, so a change to `document_terms` needs a migration that rebuilds them.
+Stored indexes hold these terms. A change to `document_terms` needs a migration that sets each bucket's
+`stale_terms`, and `has_changed_terms` must be true of the texts that it affects.
 """
 
 import re
 import sqlite3
+import string
 import threading
 import unicodedata
-from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import pairwise
 
@@ -23,6 +24,20 @@ _OPTIONAL = re.compile(
 )
 _APOSTROPHE = re.compile(r"['’]s\b|(?<=[a-z])['’](?=(?:t|d|m|ll|re|ve)\b)")
 _JOINER = re.compile("[-_.:/@]")
+# Names that end in a symbol: C++, F#, A+, Disney+.
+_SUFFIXED = re.compile(r"(?<![a-z0-9])(?:[a-z0-9]+(?:\+\+(?![a-z+])|\+(?![a-z0-9+]))|[a-z]#(?![a-z#]))")
+_SYMBOLIC = re.compile(
+    r"""(?<![a-z0-9])(?:
+        [a-z]{1,2}[-*](?![\w*-])                   # O-, A*
+        | [a-z]+&[a-z]+                            # R&D
+        | (?<![.\#@/-])(?:[.\#@]|--?)[a-z0-9]+     # .NET, #general, @ann, -5, --force
+    )
+    | (?<![^\s`'"(])[=<>!&|?+:]{2,3}(?![^\s`'")])  # ===, &&
+    | [$%°¢-¥\u20a0-\u20c0]                        # units and currencies""",
+    re.VERBOSE,
+)
+# The indexes split or refuse ASCII punctuation. No other term has these forms, which folding replaces.
+_FULL_WIDTH = {ord(symbol): ord(symbol) + 0xFEE0 for symbol in string.punctuation}
 _STOP_WORDS = re.compile(
     "a|about|after|all|also|am|an|and|any|are|as|at|be|been|before|being|both|but|by|can|could|did|do|does|"
     "doing|during|for|from|had|has|have|having|he|her|hers|him|his|how|i|if|in|into|is|it|its|me|might|my|of|"
@@ -34,28 +49,57 @@ _stemming = threading.Lock()
 
 def document_terms(text: str) -> list[str]:
     """Every occurrence of a term. `ABC-123` gives its parts and itself; CJK gives characters and pairs."""
+    rest, symbols = _split_symbols(_fold(text))
     found: list[str] = []
-    for run, word in _pieces(text):
+    for run, word in _piece_pattern().findall(rest):
         found += [*run, *_pairs(run)] if run else map(_term, _forms(word))
-    return found
+    return found + symbols
 
 
 def query_terms(text: str) -> list[str]:
     """The distinct terms to look for. Stop words count only where there is nothing else."""
-    found: list[str] = []
-    stopped: list[str] = []
-    for run, word in _pieces(text):
+    return content_terms(text) or list(dict.fromkeys(document_terms(text)))[:MAX_QUERY_TERMS]
+
+
+def content_terms(text: str) -> list[str]:
+    """The distinct terms of a query, without its stop words."""
+    rest, found = _split_symbols(_fold(text))
+    for run, word in _piece_pattern().findall(rest):
         found += _pairs(run)
         if len(run) != 2:
             found += run if len(run) == 1 else re.findall(f"[{_HAN}]", run)
-        for form in _forms(word) if word else ():
-            (stopped if _STOP_WORDS.fullmatch(form) else found).append(_term(form))
-    return list(dict.fromkeys(found or stopped))[:MAX_QUERY_TERMS]
+        if word:
+            found += (_term(form) for form in _forms(word) if not is_stop_word(form))
+    return list(dict.fromkeys(found))[:MAX_QUERY_TERMS]
 
 
-def _pieces(text: str) -> Iterator[tuple[str, str]]:
+def is_stop_word(word: str) -> bool:
+    return _STOP_WORDS.fullmatch(word) is not None
+
+
+def has_changed_terms(text: str) -> bool:
+    """Whether the first release, which dropped all symbols, indexed this text by other terms."""
+    return bool(_split_symbols(_fold(text))[1]) or "♯" in text
+
+
+def stale_query_terms(text: str) -> list[str]:
+    """The terms to look for in an index that still holds entries of the first release, where C++ is C."""
+    return list(dict.fromkeys([*query_terms(text), *query_terms(re.sub("[+#♯]", " ", text))]))
+
+
+def _fold(text: str) -> str:
     folded = _OPTIONAL.sub("", unicodedata.normalize("NFKD", text).casefold())
-    yield from _piece_pattern().findall(_APOSTROPHE.sub("", unicodedata.normalize("NFC", folded)))
+    return _APOSTROPHE.sub("", unicodedata.normalize("NFC", folded)).replace("♯", "#").replace("\u2212", "-")
+
+
+def _split_symbols(folded: str) -> tuple[str, list[str]]:
+    """Return the text to take words from, and the terms that have symbols.
+
+    `Disney+` is also found as `Disney`. One letter with a symbol is a name of its own, so `C++` is not `C`.
+    """
+    symbols = _SUFFIXED.findall(folded) + _SYMBOLIC.findall(folded)
+    rest = _SUFFIXED.sub(lambda name: " " if re.match("[a-z][+#]", name[0]) else name[0], folded)
+    return rest, [symbol[:MAX_TERM].translate(_FULL_WIDTH) for symbol in symbols]
 
 
 @cache
