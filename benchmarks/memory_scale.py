@@ -2,7 +2,7 @@
 
     python benchmarks/memory_scale.py [--entries 100000] [--neighbour POSTGRESQL_URL]
 
-The store is filled through `add`, in sessions, with random vectors to save time. The timed calls use
+The store is filled in large transactions, with random vectors, to save time. The timed calls use
 the real model, in a new process whose peak memory is reported.
 
 With --neighbour, it measures instead whether a small agent's searches change when another agent puts that
@@ -12,11 +12,14 @@ many entries into the same database. Give it an empty one.
 import argparse
 import asyncio
 import multiprocessing
+import re
 import resource
+import sqlite3
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 
@@ -24,7 +27,8 @@ import numpy as np
 from memory_corpus import Corpus
 
 from plait.memory import MemoryStore
-from plait.memory.embedders import LocalEmbedder
+from plait.memory.embedders import LocalEmbedder, VectorWithWords
+from plait.memory.tables import entries
 
 ROUNDS = 100
 SIZE = 384
@@ -39,19 +43,28 @@ class Filler(LocalEmbedder):
     def embed_documents(self, texts):
         if self.topic is None:
             return super().embed_documents(texts)
-        return self.topic + 2 * self.random.standard_normal((len(texts), SIZE))
+        return [self._made_up(re.findall(r"\w+", text)) for text in texts]
+
+    def _made_up(self, words):
+        values = self.topic + 2 * self.random.standard_normal(SIZE)
+        return VectorWithWords(
+            values.tolist(), words, self.random.random((len(words), SIZE), np.float32) - 0.5
+        )
 
 
 async def fill(path, count):
+    """Write the rows that `add` would, in sessions of 25, with one transaction for many."""
     corpus, filler = Corpus(seed=1), Filler()
     async with MemoryStore(path, filler) as store:
-        memory = store.for_agent("reader")
-        await memory.add(corpus.entry())
-        for number in range(1, count):
-            if number % 25 == 1:
-                filler.topic = filler.random.standard_normal(SIZE)
-                await memory.start_session()
-            await memory.add(corpus.entry())
+        first = await store.for_agent("reader").add(corpus.entry())
+        engine, place = store._engine, {"user_id": "", "namespace": first["namespace"], "author": "reader"}
+        for start in range(1, count, 500):
+            with engine.write_transaction("") as db:
+                for number in range(start, min(start + 500, count)):
+                    if number % 25 == 1:
+                        filler.topic, session = filler.random.standard_normal(SIZE), entries.new_id()
+                    record = entries.Record(content=corpus.entry(), session_id=session, **place)
+                    entries.insert(db, record, *engine.embed([record.text]))
 
 
 async def timed(call):
@@ -137,7 +150,11 @@ def measure(small, large, count):
     asyncio.run(compare_adds(small, large, None))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"peak memory, with the bare product's own matrix: {peak / 1e6:.0f} MB")
-    print(f"file: {large.stat().st_size / 1e6:.0f} MB", flush=True)
+    with closing(sqlite3.connect(large)) as db:
+        (words,) = db.execute("SELECT sum(pgsize) FROM dbstat WHERE name LIKE '%word_vectors%'").fetchone()
+    print(
+        f"file: {large.stat().st_size / 1e6:.0f} MB, of which word vectors {words / 1e6:.0f} MB", flush=True
+    )
 
 
 def main():
