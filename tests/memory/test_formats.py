@@ -74,6 +74,20 @@ async def test_second_database_is_read_whole(tmp_path):
         await assert_holds_everything(store)
 
 
+async def test_third_database_is_read_whole_and_its_word_vectors_rank_as_new_ones(tmp_path):
+    file = shutil.copy(FORMAT_1.with_name("format_3") / "memory.sqlite", tmp_path)
+    async with MemoryStore(file, None) as store:
+        await assert_holds_everything(store)
+        assert len(await store.for_agent("b", "cy").search("C++")) == 1
+    async with MemoryStore(file) as old, MemoryStore(":memory:") as new:
+        await new.import_from(FORMAT_1 / "export")
+        ours, theirs = [await store.for_agent("a", "ann").search("home town") for store in (old, new)]
+    # The quantised model's numbers differ a little between processors.
+    assert {h["id"]: h["score"] for h in ours} == pytest.approx(
+        {h["id"]: h["score"] for h in theirs}, abs=0.05
+    )
+
+
 async def test_first_export_is_read_whole(keywords):
     assert await keywords.import_from(FORMAT_1 / "export") == 4
     await assert_holds_everything(keywords)

@@ -1,4 +1,8 @@
+import asyncio
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from plait.memory import MemoryStore
 from plait.memory.search import catch_up
@@ -42,6 +46,22 @@ async def test_one_letter_with_a_symbol_is_not_that_letter(keywords):
     assert await found(keywords, "C♯") == texts[1:2]
     assert set(await found(keywords, "c++")) == set(texts[2:4])
     assert await found(keywords, "disney") == texts[4:]
+
+
+def test_any_mix_of_letters_and_symbols_is_indexed_and_found(location):
+    store = MemoryStore(location, None)
+
+    @given(st.text("ac1 +#-*&.@=!|:$%€'\"\\(", max_size=12))
+    def check(text):
+        async def round_trip():
+            id = (await store.add(f"{text} x++"))["id"]
+            assert [hit["id"] for hit in await store.search(f"{text} x++")] == [id]
+            await store.delete(id)
+
+        asyncio.run(round_trip())
+
+    check()
+    asyncio.run(store.close())
 
 
 async def test_released_store_answers_while_its_terms_catch_up(location, monkeypatch):
