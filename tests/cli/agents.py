@@ -210,3 +210,31 @@ def stuck():
         threading.Event().wait(60)
 
     return LlmAgent("stuck", model=ScriptedModel([tool_call("wait")]), tools=[wait])
+
+
+class Transfer(BaseModel):
+    euros: int
+
+
+async def hold(state, ctx):
+    word, heard = state["user_input"], None
+    if word == "bank":
+        heard = (await ctx.wait_for("paid", timeout=3600, schema=Transfer)).euros
+    elif word == "ping":
+        heard = await ctx.wait_for("ping")
+    elif word in ("nap", "nightmare"):
+        await ctx.sleep(datetime.timedelta(days=7))
+    elif word == "approve":
+        heard = interrupt({"title": "Pay?", "options": ["yes"]}, approvers=["mia", "role:finance"])["status"]
+    elif word == "deadline":
+        heard = interrupt("Sure?", deadline=datetime.timedelta(seconds=60), default={"value": "lapsed"})[
+            "value"
+        ]
+    elif word == "forever":
+        await ctx.sleep_until(datetime.datetime.max.replace(tzinfo=datetime.UTC))
+    if word == "nightmare":
+        raise RuntimeError("woke up badly")
+    return {"last_response": f"{word}: {heard}"}
+
+
+patient = chain(hold)

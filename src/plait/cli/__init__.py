@@ -9,7 +9,20 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from plait import __version__
-from plait.cli import approvals, erase, failures, graph, memory, new, run, serve, sessions, worker
+from plait.cli import (
+    approvals,
+    due,
+    erase,
+    failures,
+    graph,
+    memory,
+    new,
+    run,
+    schedules,
+    serve,
+    sessions,
+    worker,
+)
 from plait.cli.loading import load_env
 
 __all__ = ["main"]
@@ -19,12 +32,15 @@ app.command()(run.run)
 app.command()(run.resume)
 app.command()(run.cancel)
 app.command()(approvals.approvals)
+app.command()(due.signal)
+app.command()(due.run_due)
 app.command()(serve.serve)
 app.command()(worker.worker)
 app.command()(graph.graph)
 app.command()(new.new)
 app.command()(erase.erase_user)
 app.add_typer(sessions.app, name="sessions")
+app.add_typer(schedules.app, name="schedules")
 app.add_typer(memory.app, name="memory")
 
 

@@ -1,8 +1,11 @@
 """What an agent file defines, and the `Runner` that every command makes of it."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
+from plait.cli import hosting
 from plait.cli.options import DEFAULT_MEMORY
 from plait.cli.stores import LazyMemory
 
@@ -10,6 +13,8 @@ if TYPE_CHECKING:
     from plait.agents import BaseAgent
     from plait.memory import MemoryStore
     from plait.runners import Runner, RunnerOptions
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +44,24 @@ class AgentFile:
         if lease_seconds is not None:
             options["lease_seconds"] = lease_seconds
         return Runner(self.agent.name if app is None else app, self.agent, service, **options)
+
+
+def with_runner(runner: "Runner", work: Callable[["Runner"], Awaitable[T]]) -> T:
+    """Do some work with a runner, and close it. Ctrl-C leaves its runs stalled, for whoever looks next."""
+    results: list[T] = []
+
+    async def main() -> None:
+        try:
+            results.append(await work(runner))
+        finally:
+            await runner.drain(0)
+
+    with asyncio.Runner() as loop:
+        try:
+            hosting.run_despite_exits(loop, main())
+        finally:
+            loop.run(close(runner))
+    return results[0]
 
 
 async def close(runner: "Runner") -> None:

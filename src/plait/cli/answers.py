@@ -8,6 +8,7 @@ from plait.cli.output import note, read_line
 from plait.errors import InvalidArgument
 from plait.events import Interrupt
 from plait.jsonable import as_text
+from plait.runners import Caller
 from plait.schemas import Mismatch, Schema
 
 Answer = dict[str, Any]
@@ -16,6 +17,13 @@ _CHOICE = "status"
 _TEXT = "value"
 _HEADINGS = ("title", "question", "message", "prompt", "value")
 _BLANKS = {"string": "...", "boolean": False, "array": [], "null": None}
+
+
+def person(user_id: str | None, roles: list[str] | None, flag: str) -> Caller | None:
+    """The person whom the option `flag` and `--role` name."""
+    if user_id is None and roles:
+        raise InvalidArgument(f"--role needs {flag}, with the id of the person who has that role.")
+    return None if user_id is None else Caller(user_id, roles or ())
 
 
 def choices(question: Interrupt) -> list[Any]:
@@ -38,6 +46,8 @@ def heading(question: Interrupt) -> tuple[str, list[str]]:
     title = rest.pop(key) if key else f"{question.node_id} waits for an answer."
     # Indented throughout, so that a model's text can't pass for a line of Plait's.
     lines = [f"  {name}: {as_text(value)}" for name, value in rest.items()]
+    if question.approvers:
+        lines.append(f"  Only {', '.join(question.approvers)} may answer.")
     return title.replace("\n", "\n    "), [line.replace("\n", "\n    ") for line in lines]
 
 

@@ -6,19 +6,22 @@ import signal
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from typing import TextIO
 
+from plait import clock
 from plait.cli import agent_file, answers, failures, hosting, stores
 from plait.cli.invocation import Invocation
 from plait.cli.output import has_terminal, note
 from plait.cli.stores import Key
 from plait.cli.views import JsonView, TextView
 from plait.errors import InvalidArgument, ResumeError, RunFailed, SessionBusy
-from plait.events import Event
-from plait.runners import Runner, answer
+from plait.events import Event, Interrupt
+from plait.runners import Caller, Runner, answer
+from plait.runtime.request import IfBusy
 from plait.sessions import Session
 from plait.tools import threads
-from plait.types import Content
+from plait.types import Content, UsageMetadata
 
 Events = AsyncGenerator[Event, None]
 
@@ -32,8 +35,17 @@ class Conversation:
     """
 
     def __init__(
-        self, loop: asyncio.Runner, runner: Runner, key: Key, invocation: Invocation, json_out: TextIO | None
+        self,
+        loop: asyncio.Runner,
+        runner: Runner,
+        key: Key,
+        invocation: Invocation,
+        json_out: TextIO | None,
+        by: Caller | None,
     ) -> None:
+        self._by = by
+        # The last event of the latest run that had an outcome.
+        self._ending: Event | None = None
         self._loop, self._runner, self.key = loop, runner, key
         self._view = JsonView(invocation, json_out) if json_out else TextView(invocation)
         self._with_state = json_out is not None
@@ -45,13 +57,27 @@ class Conversation:
     def is_paused(self) -> bool:
         return bool((session := self.session()) and session.status == "paused")
 
-    def send(self, message: Content, abandon: bool) -> int:
-        if not abandon and (session := self.session()) and session.interrupts:
-            raise ResumeError(
-                f"Session {session.id!r} waits for an answer. "
-                "Give it with 'plait resume', or add --abandon to drop the paused turn."
+    def is_waiting(self) -> bool:
+        """Whether the turn waits for anything: an answer, a time or a signal."""
+        return bool((session := self.session()) and session.status in ("paused", "waiting"))
+
+    def send(self, message: Content, abandon: bool, if_busy: IfBusy = "refuse") -> int:
+        session = self.session()
+        if session and not abandon and if_busy == "refuse" and _refuses_messages(session):
+            what = (
+                "an answer. Give it with 'plait resume',"
+                if session.interrupts
+                else "a time or a signal. Wait,"
             )
-        return self._turn(lambda: self._send(message, abandon))
+            raise ResumeError(
+                f"Session {session.id!r} waits for {what} or add --if-busy queue to wait behind the "
+                "paused turn, or --abandon to drop it."
+            )
+        if session and if_busy in ("queue", "steer") and session.status in ("running", "paused", "waiting"):
+            note(
+                f"The session is {session.status}, so the message is queued. Ctrl-C stops waiting, and leaves it there."
+            )
+        return self._turn(lambda: self._send(message, abandon, if_busy))
 
     def answer(self, ids: list[str], texts: list[str]) -> int:
         session = self._read()
@@ -71,23 +97,24 @@ class Conversation:
             id: answers.parse(waiting[id], text) if id in waiting else {}
             for id, text in zip(ids, texts, strict=True)
         }
-        return self._turn(lambda: self._send(answer(given)))
+        return self._turn(lambda: self._send(answer(given, by=self._by)))
 
     def resume(self) -> int:
-        return self._turn(None if self.is_paused() else self._resume)
+        session = self._read()
+        needs_only_answers = session.status == "paused" and not (session.waits or _has_expired(session))
+        return self._turn(None if needs_only_answers else self._resume)
 
     def _turn(self, start: Callable[[], Events] | None) -> int:
-        status = 0
+        status, self._ending = 0, None
         try:
             if start:
                 self._run(start())
-            while self.interactive and (session := self._read()).status == "paused":
-                question = session.interrupts[0]
+            while self.interactive and (question := self._next_question()):
                 try:
                     given = answers.ask(question)
                 except EOFError:
                     break
-                self._run(self._send(answer({question.id: given})))
+                self._run(self._send(answer({question.id: given}, by=self._by)))
         except KeyboardInterrupt:
             if self.session() is None:
                 raise
@@ -95,15 +122,40 @@ class Conversation:
         except RunFailed as error:
             failures.report(error)
             status = 1
-        session = self._read(state=self._with_state)
+        session, end = self._read(state=self._with_state), self._ending
+        if (
+            end
+            and end.outcome in ("completed", "failed", "cancelled")
+            and end.invocation_id != session.invocation_id
+        ):
+            # The next message in the queue has begun its turn already.
+            session = replace(
+                session,
+                status=end.outcome,
+                invocation_id=end.invocation_id,
+                error=end.error_message,
+                usage=end.usage_metadata or UsageMetadata(),
+                interrupts=[],
+                waits=[],
+                wake_at=None,
+            )
         self._view.turn_ended(session)
         return status or int(session.status in ("cancelled", "stalled"))
+
+    def _next_question(self) -> Interrupt | None:
+        """The first open interrupt that the person at the terminal may answer."""
+        session = self._read()
+        for question in session.interrupts if session.status == "paused" else ():
+            if not question.approvers or (self._by and self._by.may_answer(question, session.user_id)):
+                return question
+        return None
 
     def _run(self, events: Events) -> None:
         async def consume() -> None:
             # At Ctrl-C, asyncio cancels this task, and closing the events waits until that is on record.
             async with aclosing(events):
                 async for event in events:
+                    self._ending = event if event.outcome else self._ending
                     self._view.event(event)
 
         try:
@@ -111,10 +163,10 @@ class Conversation:
         finally:
             self._view.run_ended()
 
-    def _send(self, message: Content, abandon: bool = False) -> Events:
+    def _send(self, message: Content, abandon: bool = False, if_busy: IfBusy = "refuse") -> Events:
         user_id, session_id = self.key["user_id"], self.key["session_id"]
         return self._runner.run_async(
-            user_id=user_id, session_id=session_id, new_message=message, abandon=abandon
+            user_id=user_id, session_id=session_id, new_message=message, abandon=abandon, if_busy=if_busy
         )
 
     async def _resume(self) -> Events:
@@ -144,6 +196,15 @@ class Conversation:
         return self._loop.run(stores.read(self._runner.session_service, self.key, state=state))
 
 
+def _has_expired(session: Session) -> bool:
+    """Whether an interrupt's deadline has passed, so that the runner will go on with its default."""
+    return any(each.expires_at is not None and each.expires_at <= clock.now() for each in session.interrupts)
+
+
+def _refuses_messages(session: Session) -> bool:
+    return bool(session.interrupts or session.waits) and not _has_expired(session)
+
+
 class _Warnings(logging.Handler):
     """Shows what is logged, unless the user's file has set up logging. It may quote a server."""
 
@@ -155,13 +216,13 @@ class _Warnings(logging.Handler):
 
 @contextmanager
 def conversation(
-    file: agent_file.AgentFile, key: Key, invocation: Invocation, json_out: TextIO | None
+    file: agent_file.AgentFile, key: Key, invocation: Invocation, json_out: TextIO | None, by: Caller | None
 ) -> Iterator[Conversation]:
     logging.lastResort = _Warnings(logging.WARNING)
     runner = file.runner(key["app_name"], invocation.db, invocation.memory)
     with asyncio.Runner() as loop:
         try:
-            yield Conversation(loop, runner, key, invocation, json_out)
+            yield Conversation(loop, runner, key, invocation, json_out, by)
         finally:
             loop.run(agent_file.close(runner))
             # The program's end waits for threads, and a sync tool in one can't be cancelled.

@@ -18,7 +18,7 @@ def erase_user(
     memory: Memory = DEFAULT_MEMORY,
 ) -> None:
     """Erase a user's sessions, in every app, and their memory, for good."""
-    no_sessions, no_memory = stores.is_missing(db), stores.is_missing(memory)
+    no_sessions, no_memory = stores.is_missing(db), stores.is_missing(memory, for_memory=True)
     if no_sessions and no_memory:
         raise InvalidArgument(
             f"Nothing was erased: there is no database at '{db}', and no memory at '{memory}'."

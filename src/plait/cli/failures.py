@@ -66,10 +66,12 @@ def report(error: Exception) -> None:
     if _verbose:
         note("".join(traceback.format_exception(error)).rstrip())
     note(f"Error: {describe(error)}", "red")
-    cause = error.cause if isinstance(error, RunFailed) else error
-    if cause and cause.__cause__ and not isinstance(cause.__cause__, Exception):
-        # Such as SystemExit, which the run reports as an error of its own.
-        cause = cause.__cause__
+    cause: BaseException | None = error
+    if isinstance(error, RunFailed):
+        cause = error.cause
+        if cause and cause.__cause__ and not isinstance(cause.__cause__, Exception):
+            # Such as SystemExit, which the run reports as an error of its own.
+            cause = cause.__cause__
     if cause and not isinstance(cause, PlaitError) and not _verbose:
         where = f"It was raised at {found}. " if (found := place(cause)) else ""
         note(f"{where}--verbose shows the traceback.")

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plait.cli.stores import Key
@@ -23,13 +24,23 @@ class Invocation:
 
     def command(self, verb: str, key: Key, *more: str) -> str:
         """A line for a POSIX shell, in the same working directory."""
-        words = [*program(), verb, self.target, "--session", key["session_id"], "--user", key["user_id"]]
+        return self.file_command(verb, "--session", key["session_id"], "--user", key["user_id"], last=more)
+
+    def file_command(self, verb: str, *first: str, last: Sequence[str] = ()) -> str:
+        """A command on the same agent file, app and databases."""
+        words = [*program(), verb, self.target, *first]
         if self.app is not None:
             words += ["--app", self.app]
         for option, _, location in self._locations():
             if not _PASSWORD.search(location):
                 words += [option, location]
-        return shlex.join([*words, *more])
+        return shlex.join([*words, *last])
+
+    def signal_command(self, key: Key, name: str, *data: str) -> str:
+        words = [*program(), "signal", "--user", key["user_id"], "--app", key["app_name"]]
+        if not _PASSWORD.search(self.db):
+            words += ["--db", self.db]
+        return shlex.join([*words, "--", key["session_id"], name, *data])
 
     def secrets(self) -> list[str]:
         """The variables that must be set for a command to work: passwords are never printed."""

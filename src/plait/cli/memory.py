@@ -197,7 +197,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the whole store as Markdown or, with --agent or --user, what they see."""
-    if is_missing(memory):
+    if is_missing(memory, for_memory=True):
         raise InvalidArgument(f"There is no memory at '{memory}' to export.")
     whole = agent is None and user is None
     count = _run(
@@ -246,7 +246,7 @@ def _store(location: str, embed: bool = False) -> "MemoryStore":
 
 def _existing(location: str) -> str:
     """The location, or an empty store in place of a file that reading would create."""
-    if not is_missing(location):
+    if not is_missing(location, for_memory=True):
         return location
     note(f"There is no memory at '{location}' yet.")
     return ":memory:"

@@ -48,6 +48,9 @@ InApp = Annotated[str | None, typer.Option("--app", metavar="NAME", help="Look o
 OfUser = Annotated[
     str | None, typer.Option("--user", metavar="ID", help="Look only at this user's sessions.")
 ]
+Role = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A role that this person has. Repeat it for several.")
+]
 Limit = Annotated[int, typer.Option(metavar="N", help="How many to show.")]
 Cursor = Annotated[str | None, typer.Option(metavar="TEXT", help="Go on from the page before.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]

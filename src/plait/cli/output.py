@@ -4,17 +4,24 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
+from plait.errors import describe
+
+if TYPE_CHECKING:
+    from plait.events import Wait
+
 # Control characters, those that reverse the direction of text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _GAP = "  "
+# A run may sleep for longer than a datetime can say.
+_YEAR_9999 = 253_370_764_800
 
 
 class _Console(Console):
@@ -38,7 +45,21 @@ def brief(value: Any, width: int) -> str:
 
 
 def local_time(timestamp: float) -> str:
-    return f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M:%S}"
+    return (
+        f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M:%S}"
+        if timestamp < _YEAR_9999
+        else "9999 or later"
+    )
+
+
+def wait_text(wait: "Wait") -> str:
+    """What a node waits for, and until when."""
+    until = "" if wait.wake_at is None else f" until {local_time(wait.wake_at)}"
+    return (
+        f"{wait.node_id} waits for the signal {wait.signal!r}{until}"
+        if wait.signal
+        else f"{wait.node_id} sleeps{until}"
+    )
 
 
 def show(text: str = "", style: str = "") -> None:
@@ -80,6 +101,20 @@ def reserve_stdout() -> TextIO:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     return reserved
+
+
+@contextmanager
+def json_output(wanted: bool) -> Iterator[TextIO | None]:
+    """Where JSON lines go. If an error leaves no result, it is the last of them."""
+    if not wanted:
+        yield None
+        return
+    with reserve_stdout() as out:
+        try:
+            yield out
+        except Exception as error:
+            show_json({"type": "error", "error": describe(error)}, out)
+            raise
 
 
 def has_terminal() -> bool:

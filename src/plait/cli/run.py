@@ -1,24 +1,34 @@
 """`plait run`, `plait resume` and `plait cancel`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from plait.cli import options, stores
 from plait.cli.invocation import Invocation
 from plait.cli.loading import load_agent_file
-from plait.cli.output import note, reserve_stdout, show, show_json
-from plait.errors import InvalidArgument, describe
+from plait.cli.output import json_output, note, show
+from plait.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from plait.cli.conversation import Conversation
+    from plait.runtime.request import IfBusy
     from plait.sessions import SessionService
     from plait.types import Part
 
 Json = Annotated[bool, typer.Option("--json", help="Print each event, then the result, as a line of JSON.")]
+By = Annotated[
+    str | None, typer.Option(metavar="ID", help="Who answers. An interrupt that names approvers needs this.")
+]
+
+
+class Busy(StrEnum):
+    REFUSE = "refuse"
+    QUEUE = "queue"
+    REPLACE = "replace"
+    STEER = "steer"
 
 
 def run(
@@ -42,6 +52,11 @@ def run(
     ] = options.DEFAULT_USER,
     app: options.App = None,
     abandon: Annotated[bool, typer.Option("--abandon", help="Drop the session's paused turn.")] = False,
+    if_busy: Annotated[
+        Busy, typer.Option(help="What the message does if a turn is running, paused or waiting.")
+    ] = Busy.REFUSE,
+    by: By = None,
+    role: options.Role = None,
     db: options.Db = options.DEFAULT_DB,
     memory: options.AgentMemory = None,
     as_json: Json = False,
@@ -50,23 +65,26 @@ def run(
     from plait.cli import messages
     from plait.events import new_id
 
-    with _json_output(as_json) as json_out:
+    with json_output(as_json) as json_out:
         files = [messages.attachment(path) for path in attach or ()]
         text = messages.standard_input() if message == "-" else message
         content = None if text is None else messages.compose(text, files)
         file = load_agent_file(target)
 
+        from plait.cli.answers import person
         from plait.cli.conversation import conversation
 
+        caller = person(by, role, "--by")
+        busy: IfBusy = if_busy.value
         key = stores.Key(
             app_name=file.agent.name if app is None else app,
             user_id=user,
             session_id=new_id() if session is None else session,
         )
-        with conversation(file, key, Invocation(target, db, memory, app), json_out) as talk:
+        with conversation(file, key, Invocation(target, db, memory, app), json_out, caller) as talk:
             if session is None and not as_json:
                 note(f"Session {key['session_id']}")
-            status = talk.send(content, abandon) if content else _chat(talk, files, abandon)
+            status = talk.send(content, abandon, busy) if content else _chat(talk, files, abandon, busy)
     raise typer.Exit(status)
 
 
@@ -83,6 +101,8 @@ def resume(
         list[str] | None,
         typer.Option(metavar="ID", help="The interrupt that each --answer is for. Needed if several wait."),
     ] = None,
+    by: By = None,
+    role: options.Role = None,
     user: options.OfUser = None,
     app: options.App = None,
     db: options.Db = options.DEFAULT_DB,
@@ -90,16 +110,18 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Answer a paused run, or go on after a crash, a failure or a cancel."""
-    with _json_output(as_json) as json_out:
+    with json_output(as_json) as json_out:
         if interrupt and not answer:
             raise InvalidArgument("--interrupt needs an --answer.")
         file = load_agent_file(target)
 
+        from plait.cli.answers import person
         from plait.cli.conversation import conversation
 
+        caller = person(by, role, "--by")
         app_name = file.agent.name if app is None else app
         key = stores.with_sessions(db, lambda service: stores.find(service, session, app_name, user))
-        with conversation(file, key, Invocation(target, db, memory, app), json_out) as talk:
+        with conversation(file, key, Invocation(target, db, memory, app), json_out, caller) as talk:
             status = talk.answer(interrupt or [], answer) if answer else talk.resume()
     raise typer.Exit(status)
 
@@ -110,14 +132,11 @@ def cancel(
     app: options.InApp = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
-    """Stop a session's run, in whichever process it is, or withdraw its questions."""
-    from plait.agents import BaseAgent
-    from plait.runners import Runner
+    """Stop a session's run, in whichever process it is, or withdraw its questions and waits."""
 
     async def stop(service: "SessionService") -> bool:
         key = await stores.find(service, session, app, user)
-        # Cancelling runs no agent. This one only signs the event.
-        runner = Runner(key["app_name"], BaseAgent("plait"), service)
+        runner = stores.runner_without_agent(key, service)
         return await runner.cancel_run_async(user_id=key["user_id"], session_id=session)
 
     stopped = stores.with_sessions(db, stop)
@@ -126,34 +145,20 @@ def cancel(
     )
 
 
-def _chat(talk: "Conversation", files: "list[Part]", abandon: bool) -> int:
+def _chat(talk: "Conversation", files: "list[Part]", abandon: bool, if_busy: "IfBusy") -> int:
     from plait.cli import messages
 
     if talk.interactive:
         note(f"Chatting with {talk.key['app_name']}. Ctrl-C stops a reply, and Ctrl-D leaves.")
-        if not abandon and talk.is_paused():
+        if not abandon and if_busy == "refuse" and talk.is_paused():
             status = talk.resume()
-            if talk.is_paused():
+            if talk.is_waiting():
                 return status
     for line in messages.typed_lines() if talk.interactive else messages.piped_lines():
-        status = talk.send(messages.compose(line, files), abandon)
+        status = talk.send(messages.compose(line, files), abandon, if_busy)
         files, abandon = [], False
-        if talk.is_paused() or (status and not talk.interactive):
+        if talk.is_waiting() or (status and not talk.interactive):
             if not talk.interactive:
                 note("No further lines of input were sent.")
             return status
     return 0
-
-
-@contextmanager
-def _json_output(wanted: bool) -> Iterator[TextIO | None]:
-    """Where JSON lines go. If an error leaves no result, it is the last of them."""
-    if not wanted:
-        yield None
-        return
-    with reserve_stdout() as out:
-        try:
-            yield out
-        except Exception as error:
-            show_json({"type": "error", "error": describe(error)}, out)
-            raise

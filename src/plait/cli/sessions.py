@@ -9,7 +9,7 @@ import typer
 
 from plait.cli import stores
 from plait.cli.options import DEFAULT_DB, Cursor, Db, InApp, Json, Limit, OfUser, SessionId
-from plait.cli.output import brief, local_time, note, note_next_page, show, show_json, show_table
+from plait.cli.output import brief, local_time, note, note_next_page, show, show_json, show_table, wait_text
 from plait.errors import InvalidArgument, suggest
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ class Status(StrEnum):
     NEW = "new"
     RUNNING = "running"
     PAUSED = "paused"
+    WAITING = "waiting"
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -68,7 +69,7 @@ def list_sessions(
 def show_session(
     session: SessionId, user: OfUser = None, app: InApp = None, db: Db = DEFAULT_DB, as_json: Json = False
 ) -> None:
-    """Show a session's conversation, state and open questions."""
+    """Show a session's conversation, state, open questions and waits."""
 
     async def read(service: "SessionService") -> "Session":
         return await stores.read(
@@ -253,10 +254,12 @@ def _describe(session: "Session") -> None:
     if lines := [f"  {key}: {brief(value, _VALUE_WIDTH)}" for key, value in state.items()]:
         show("\nState", "bold")
         show("\n".join(lines))
-    if session.interrupts:
+    if session.interrupts or session.waits:
         show("\nWaiting", "bold")
     for question in session.interrupts:
         show(f"  {question.id}  {heading(question)[0]}", "yellow")
+    for wait in session.waits:
+        show(f"  {wait_text(wait)}", "yellow")
 
 
 def _show_conversation(session: "Session") -> None:
@@ -273,7 +276,8 @@ def _show_conversation(session: "Session") -> None:
             if call := part.function_call:
                 lines.append(f"→ {call.name} {brief(call.args, _VALUE_WIDTH)}")
             elif result := part.function_response:
-                name = "answered" if event.author == "user" else f"← {result.name}"
+                by = f" by {event.answered_by}:" if event.answered_by else ""
+                name = f"answered{by}" if event.author == "user" else f"← {result.name}"
                 lines.append(f"{name} {brief(result.response, _VALUE_WIDTH)}")
             elif file := part.inline_data or part.file_data:
                 lines.append(f"(attached: {file.mime_type})")

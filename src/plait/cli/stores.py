@@ -11,6 +11,7 @@ from plait.errors import InvalidArgument, SessionNotFound
 
 if TYPE_CHECKING:
     from plait.memory import AgentMemory, MemoryStore
+    from plait.runners import Runner
     from plait.sessions import Session, SessionService
 
 T = TypeVar("T")
@@ -45,13 +46,13 @@ class LazyMemory:
             await self.store.close()
 
 
-def is_missing(location: str) -> bool:
+def is_missing(location: str, *, for_memory: bool = False) -> bool:
     """Whether this names a SQLite file that is not there."""
     from plait.database.address import parse
 
     if "://" in location and not location.lower().startswith("sqlite"):
         return False
-    file = parse(location).database
+    file = parse(location, for_memory=for_memory).database
     return file is not None and not os.path.exists(file)
 
 
@@ -118,6 +119,14 @@ async def read(
     raise SessionNotFound(f"Session {key['session_id']!r} has been deleted.")
 
 
+def runner_without_agent(key: Key, service: "SessionService") -> "Runner":
+    """For cancelling and signalling, which run no agent. This one only signs events."""
+    from plait.agents import BaseAgent
+    from plait.runners import Runner
+
+    return Runner(key["app_name"], BaseAgent("plait"), service)
+
+
 def key_of(session: "Session") -> Key:
     return Key(app_name=session.app_name, user_id=session.user_id, session_id=session.id)
 
@@ -127,6 +136,8 @@ def facts(session: "Session") -> dict[str, Any]:
     names = (
         "status",
         "interrupts",
+        "waits",
+        "wake_at",
         "error",
         "usage",
         "invocation_id",

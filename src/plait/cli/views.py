@@ -5,13 +5,15 @@ from typing import TextIO
 
 from plait.cli import answers
 from plait.cli.invocation import Invocation
-from plait.cli.output import note, show, show_json
+from plait.cli.output import note, show, show_json, wait_text
 from plait.cli.stores import facts, key_of
 from plait.cli.transcript import Transcript
 from plait.events import Event, Interrupt
 from plait.jsonable import jsonable
+from plait.runtime.request import ROLE
 from plait.sessions import Session
 
+_SOMEBODY = "YOUR_ID"
 _UNFINISHED = {
     "failed": "The run failed.",
     "cancelled": "The run was cancelled.",
@@ -34,9 +36,11 @@ class TextView:
         self._transcript = Transcript()
         if session.usage.cost:
             note(f"Cost: {_dollars(session.usage.cost)} for {session.usage.total_token_count:,} tokens.")
-        if session.status == "paused":
+        if session.status in ("paused", "waiting"):
             for question in session.interrupts:
                 self._show_question(session, question)
+            if session.waits:
+                self._show_waits(session)
         elif session.status in _UNFINISHED:
             note(f"{_UNFINISHED[session.status]} To go on from where it was:")
             note(f"  {self._invocation.command('resume', key_of(session))}")
@@ -51,9 +55,21 @@ class TextView:
         show(f"Paused: {title}", "bold yellow")
         for line in details:
             show(line)
-        show("To answer, run one of:" if answers.choices(question) else "To answer, fill in and run:")
+        is_complete = answers.choices(question) and _SOMEBODY not in _approver_options(question)
+        show("To answer, run one of:" if is_complete else "To answer, fill in and run:")
         for command in _commands(self._invocation, session, question):
             show(f"  {command}")
+
+    def _show_waits(self, session: Session) -> None:
+        show()
+        for wait in session.waits:
+            show(f"Waiting: {wait_text(wait)}.", "bold yellow")
+            if wait.signal:
+                data = ["JSON"] if wait.data_schema else []
+                show(f"To send it, {'fill in and ' if data else ''}run:")
+                show(f"  {self._invocation.signal_command(key_of(session), wait.signal, *data)}")
+        show("A server or a worker takes the run on when it is due. Without one, run this then:")
+        show(f"  {self._invocation.file_command('run-due')}")
 
 
 class JsonView:
@@ -86,9 +102,18 @@ def _dollars(cost: float) -> str:
     return f"${cost:,.{max(2, 1 - math.floor(math.log10(cost)))}f}"
 
 
+def _approver_options(question: Interrupt) -> list[str]:
+    """Nobody's name is filled in: the answer is stored as theirs."""
+    if not question.approvers:
+        return []
+    roles = [name.removeprefix(ROLE) for name in question.approvers if name.startswith(ROLE)]
+    return ["--by", _SOMEBODY, *(["--role", roles[0]] if roles else [])]
+
+
 def _commands(invocation: Invocation, session: Session, question: Interrupt) -> list[str]:
     # With the id, a command that is run twice can't answer the question that comes next.
+    by = _approver_options(question)
     return [
-        invocation.command("resume", key_of(session), "--interrupt", question.id, "--answer", text)
+        invocation.command("resume", key_of(session), *by, "--interrupt", question.id, "--answer", text)
         for text in answers.suggestions(question)
     ]
