@@ -11,6 +11,7 @@ import typer
 from plait import __version__
 from plait.cli import (
     approvals,
+    check,
     due,
     erase,
     failures,
@@ -36,6 +37,7 @@ app.command()(due.signal)
 app.command()(due.run_due)
 app.command()(serve.serve)
 app.command()(worker.worker)
+app.command()(check.check)
 app.command()(graph.graph)
 app.command()(new.new)
 app.command()(erase.erase_user)

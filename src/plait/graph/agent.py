@@ -9,6 +9,7 @@ from langgraph.types import Command
 from plait.agents.base import AgentResult, BaseAgent, take_own_input
 from plait.errors import GraphError
 from plait.graph.builder import CompiledStateGraph
+from plait.graph.deploys.upgrade import load_nested
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.graph_run import GraphRun
 from plait.graph.routing import for_parent, may_return_command
@@ -45,10 +46,12 @@ class GraphAgent(BaseAgent):
         plan, schema, writer = self.graph._plan, self.graph._plan.schema, scope.run.writer
         codec = Codec(self.graph._allowed | scope.values.codec.allowed, writer.cache.blobs)
         # With the parent's encoded lists, the child's history costs only what the child adds.
-        checkpoints = Checkpoints(writer, codec, schema.growing, dict(scope.values.lists), scope.path)
+        checkpoints = Checkpoints(
+            writer, codec, schema.growing, dict(scope.values.lists), scope.path, version=plan.version
+        )
         take_own_input(scope)
         given = scope.state.base
-        if await checkpoints.load():
+        if await load_nested(plan, checkpoints):
             writer.journal.drop_before(checkpoints.path, checkpoints.step)
         else:
             declared = {key: schema.own(key, value) for key, value in given.items() if key in schema.hints}

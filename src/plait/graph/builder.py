@@ -22,7 +22,7 @@ from plait.graph.nodes.agent import AgentNode
 from plait.graph.nodes.base import Node
 from plait.graph.nodes.function import FunctionNode, Injected
 from plait.graph.nodes.llm import LlmNode
-from plait.graph.plan import NodeConfig, NodeSpec, Plan
+from plait.graph.plan import Migrate, NodeConfig, NodeSpec, Plan
 from plait.graph.routing import PathMap, Router
 from plait.graph.schema import StateSchema
 from plait.graph.signatures import NodeFunction, S, StateFunction
@@ -59,6 +59,8 @@ class NodeOptions(TypedDict, total=False):
     destinations: Sequence[str] | None
     # Whose memory the node uses.
     agent_id: str | None
+    # The node's earlier name, or a list of them, oldest first. Runs that stopped in it go on under its new one.
+    formerly: str | Sequence[str] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -280,9 +282,19 @@ class StateGraph(Generic[S]):
         """End a branch at this node."""
         return self.add_edge(key, END)
 
-    def compile(self, memory_saver_option: MemorySaverOption | None = None) -> CompiledStateGraph:
-        """Check the graph and fix it as it is now, for a `GraphAgent` to run."""
-        plan = self._plan
+    def compile(
+        self,
+        memory_saver_option: MemorySaverOption | None = None,
+        *,
+        version: int = 1,
+        migrate: Migrate | None = None,
+    ) -> CompiledStateGraph:
+        """Check the graph and fix it as it is now, for a `GraphAgent` to run.
+
+        A session that a lower `version` stored gets the state that `migrate(state, from_version)` returns,
+        which takes and gives plain data. A session that a higher version stored is refused, and kept.
+        """
+        plan = replace(self._plan, version=version, migrate=migrate)
         plan.check()
         snapshot = replace(plan, nodes=dict(plan.nodes), edges=list(plan.edges), routers=list(plan.routers))
         return CompiledStateGraph(self, snapshot, memory_saver_option)
@@ -311,6 +323,8 @@ def _spec(name: str, node: Node, options: NodeOptions) -> NodeSpec:
         raise GraphError("config must be a NodeConfig, and callbacks a NodeCallbacks.")
     if not (handler is None or callable(handler)):
         raise GraphError("error_handler must be a function of the state and the error.")
+    formerly = options.get("formerly")
+    earlier = () if formerly is None else formerly if isinstance(formerly, list | tuple) else (formerly,)
     return NodeSpec(
         name=name,
         node=node,
@@ -322,6 +336,7 @@ def _spec(name: str, node: Node, options: NodeOptions) -> NodeSpec:
         defer=options.get("defer", False),
         destinations=options.get("destinations"),
         agent_id=options.get("agent_id"),
+        formerly=tuple(check_name(old, "a node") for old in earlier),
     )
 
 

@@ -46,7 +46,7 @@ class NodeExecution:
     ) -> None:
         self.graph, self.spec, self.place, self.timeout = graph, spec, place, timeout
         self.state = graph.extras | state if graph.extras and place is None else state
-        self.segment = node_result.segment(spec.name, place)
+        self.segment = graph.segment(spec.name, place)
         self.step, self.step_path = graph.checkpoints.step, graph.checkpoints.step_path
         self.path = f"{self.step_path}/{self.segment}"
         self.journal, self.codec = graph.run.journal, graph.checkpoints.values.codec
@@ -313,7 +313,8 @@ class NodeExecution:
                 # Another node may run the same agent under another id. What goes by name within must differ too.
                 memories, speakers = f"{agent_id}.", f"{speakers}{agent_id}/"
         elif node.node_type in ("agent", "llm"):
-            agent_id = memories + name
+            # A renamed LLM node keeps the memory that it has gathered. An agent's goes by the agent's name.
+            agent_id = memories + (spec.formerly[0] if spec.formerly and node.node_type == "llm" else name)
         call = parent.actor.call if parent else None
         agent_id = call.own_id(agent_id) if call else agent_id
         return Actor(spec.name, agent_id, branch, speakers, memories, shares_history, call=call)

@@ -14,6 +14,7 @@ from langgraph.errors import InvalidUpdateError
 from plait.errors import GraphError
 from plait.events import USER
 from plait.graph import node_result
+from plait.graph.deploys.renames import name_in_step
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.engine.pregel import Engine
 from plait.graph.engine.triggers import reroute
@@ -66,6 +67,10 @@ class GraphRun:
     def state(self) -> dict[str, Any]:
         """The state as of the latest checkpoint."""
         return self.extras | self.checkpoints.state
+
+    def segment(self, node: str, place: int | None) -> str:
+        """Return a node's part of a path in the current step, which a rename leaves as it was."""
+        return node_result.segment(name_in_step(self.run.journal, self.checkpoints.step_path, node), place)
 
     def note_pause(self) -> None:
         self._paused = True
@@ -157,7 +162,7 @@ class GraphRun:
         """
         finished, step = self.finished(), self.checkpoints.step_path
         writes = [write for done in finished for write in self.channel_writes(done)]
-        skipped = [f"{step}/{done.segment}" for done in finished]
+        skipped = [f"{step}/{self.segment(done.node, done.place)}" for done in finished]
         if with_messages and (left := unfinished_messages(self.run, self.checkpoints.values, step, skipped)):
             writes.append((STATE_KEY_MESSAGES, left))
         if reply:

@@ -43,10 +43,6 @@ class NodeResult:
     routed: int | None = None
 
     @property
-    def segment(self) -> str:
-        return segment(self.node, self.place)
-
-    @property
     def order(self) -> tuple[int, str]:
         return order(self.node, self.place)
 

@@ -1,5 +1,6 @@
 """A graph as it was declared, and the checks that it must pass to be compiled."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ from plait.graph.schema import StateSchema
 
 logger = logging.getLogger(__name__)
 
+# Takes a stored state as plain data and the version that stored it, and returns it for the current version.
+Migrate = Callable[[dict[str, Any], int], dict[str, Any]]
+
 
 @dataclass(slots=True)
 class NodeConfig:
@@ -45,6 +49,8 @@ class NodeSpec:
     defer: bool
     destinations: Sequence[str] | None
     agent_id: str | None
+    # Its earlier names, oldest first.
+    formerly: tuple[str, ...] = ()
 
 
 class GraphChanged(Exception):
@@ -68,6 +74,13 @@ class Plan:
     # An edge with several sources is a join.
     edges: list[tuple[tuple[str, ...], str]] = field(default_factory=list)
     routers: list[Router] = field(default_factory=list)
+    version: int = 1
+    migrate: Migrate | None = None
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The name that each renamed node has now, by each of its earlier names."""
+        return {old: name for name, spec in self.nodes.items() for old in spec.formerly}
 
     def functions(self, spec: NodeSpec) -> Iterator[Callable[..., Any]]:
         """All that may give a node's result."""
@@ -107,7 +120,24 @@ class Plan:
             elif mentions_command(function):
                 yield None
 
+    def _check_deploy(self) -> None:
+        if type(self.version) is not int or not 1 <= self.version < 2**63:
+            raise GraphError(f"version must be a whole number from 1, not {self.version!r:.60}.")
+        if self.migrate is not None:
+            if not callable(self.migrate) or inspect.iscoroutinefunction(self.migrate):
+                raise GraphError("migrate must be a plain function of the state and its version, not async.")
+            if self.version == 1:
+                raise GraphError("migrate would never run, since the graph is version 1. Add version=2.")
+        renamed = self.renamed
+        for name, spec in self.nodes.items():
+            for old in spec.formerly:
+                if old in self.nodes:
+                    raise GraphError(f"Node {name!r} was formerly {old!r}, but a node has that name now.")
+                if renamed[old] != name:
+                    raise GraphError(f"Nodes {name!r} and {renamed[old]!r} were both formerly {old!r}.")
+
     def check(self) -> None:
+        self._check_deploy()
         edges = self.all_edges()
         for source, target, *_ in edges:
             for name, outer, verb in ((source, START, "starts at"), (target, END, "leads to")):

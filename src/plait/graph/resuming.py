@@ -8,14 +8,17 @@ from plait.agents.loop import ToolLoop
 from plait.errors import ResumeError
 from plait.graph.agent import GraphAgent
 from plait.graph.builder import CompiledStateGraph
+from plait.graph.deploys.renames import with_current_names
 from plait.graph.engine.checkpoints import NESTED, Checkpoints, nested_record
 from plait.graph.engine.triggers import check_triggers
 from plait.graph.langgraph_agent import LangGraphAgent
 from plait.graph.nodes.agent import AgentNode
 from plait.graph.nodes.llm import LlmNode
 from plait.graph.plan import GraphChanged, NodeSpec
+from plait.sessions.blobs import Tree
 from plait.sessions.codec import Codec
 from plait.sessions.head import OpenInterrupt
+from plait.sessions.journal import Journal
 from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.sessions.records import Record
 from plait.tools.agent import SEGMENT, AgentTool
@@ -26,7 +29,7 @@ def check_resumable(graph: CompiledStateGraph, checkpoints: Checkpoints) -> None
     assert checkpoints.record is not None
     try:
         for interrupt in checkpoints.writer.head.open_interrupts():
-            _check_interrupt(graph, interrupt)
+            _check_interrupt(graph, interrupt, checkpoints.writer.journal)
         _check_graph(graph, checkpoints.record, checkpoints)
     except GraphChanged as change:
         raise ResumeError(
@@ -35,8 +38,8 @@ def check_resumable(graph: CompiledStateGraph, checkpoints: Checkpoints) -> None
         ) from None
 
 
-def _check_interrupt(graph: CompiledStateGraph, interrupt: OpenInterrupt) -> None:
-    places = list(_walk(graph, interrupt.path))
+def _check_interrupt(graph: CompiledStateGraph, interrupt: OpenInterrupt, journal: Journal) -> None:
+    places = list(_walk(graph, with_current_names(journal, interrupt.path)))
     spec = next((place for place in reversed(places) if isinstance(place, NodeSpec)), None)
     is_own_node = not isinstance(places[-1], LangGraphAgent)
     if is_own_node and spec and spec.name == interrupt.node_id and spec.node.node_type != interrupt.node_type:
@@ -51,7 +54,7 @@ def _check_interrupt(graph: CompiledStateGraph, interrupt: OpenInterrupt) -> Non
 def _check_graph(graph: CompiledStateGraph, record: Record, root: Checkpoints, path: str = "") -> None:
     check_triggers(graph._plan, graph._engine.channels, record, root.values.codec)
     step_path = f"{path}/{record['metadata']['step'] + 1}/"
-    nested = {at: tree for at, key, tree in root.writer.journal if key == NESTED and at.startswith(step_path)}
+    nested = nested_checkpoints(root.writer.journal, record, path)
     # Decoding refuses an object whose class has changed, which must happen before an answer is used up.
     codec = Codec(graph._allowed, root.values.codec.blobs)
     if path:
@@ -60,13 +63,27 @@ def _check_graph(graph: CompiledStateGraph, record: Record, root: Checkpoints, p
         if f"{at}/".startswith(step_path) and not _is_within(at, nested):
             codec.decode(tree)
     for at, tree in nested.items():
-        # Those nested deeper are checked from their own parent, which knows whether they are still current.
-        if not _is_within(at.rpartition("/")[0], nested):
-            *_, agent = _walk(graph, at.removeprefix(path))
-            if isinstance(agent, GraphAgent):
-                _check_graph(agent.graph, nested_record(tree), root, at)
-            elif isinstance(agent, LangGraphAgent):
-                agent._check_resumable(nested_record(tree), root.writer.journal, at, codec.blobs)
+        agent = agent_at(graph, root.writer.journal, path, at)
+        if isinstance(agent, GraphAgent):
+            _check_graph(agent.graph, nested_record(tree), root, at)
+        elif isinstance(agent, LangGraphAgent):
+            agent._check_resumable(nested_record(tree), root.writer.journal, at, codec.blobs)
+
+
+def nested_checkpoints(journal: Journal, record: Record, path: str) -> dict[str, Tree]:
+    """Return, by path, the checkpoints of the graphs that run within the step after `record`.
+
+    Those nested deeper are found from their own parent, which knows whether they are still current.
+    """
+    step_path = f"{path}/{record['metadata']['step'] + 1}/"
+    nested = {at: tree for at, key, tree in journal if key == NESTED and at.startswith(step_path)}
+    return {at: tree for at, tree in nested.items() if not _is_within(at.rpartition("/")[0], nested)}
+
+
+def agent_at(graph: CompiledStateGraph, journal: Journal, path: str, at: str) -> object:
+    """Return what runs at the place `at` within the graph at `path`, or raise `GraphChanged`."""
+    *_, agent = _walk(graph, with_current_names(journal, at).removeprefix(with_current_names(journal, path)))
+    return agent
 
 
 def _is_within(path: str, places: Container[str]) -> bool:
@@ -85,7 +102,7 @@ def _walk(graph: CompiledStateGraph, path: str) -> Iterator[NodeSpec | BaseAgent
             owner = (
                 here.node.agent if isinstance(here, NodeSpec) and isinstance(here.node, AgentNode) else here
             )
-            agent = next((agent for agent in _family(owner) if agent.name == name), None)
+            agent = next((agent for agent in family(owner) if agent.name == name), None)
             if agent is None and (owner is not here or isinstance(owner, LlmAgent)):
                 raise GraphChanged(f"agent {name!r}, where it stopped, is gone")
             if agent is None:
@@ -127,8 +144,8 @@ def _loop_of(place: object) -> ToolLoop | None:
     return place._loop if isinstance(place, LlmAgent) else None
 
 
-def _family(agent: object) -> Iterator[BaseAgent]:
+def family(agent: object) -> Iterator[BaseAgent]:
     if isinstance(agent, BaseAgent):
         yield agent
         for sub_agent in agent.sub_agents:
-            yield from _family(sub_agent)
+            yield from family(sub_agent)

@@ -10,9 +10,11 @@ from plait.errors import ResumeError
 from plait.events import Event
 from plait.graph.agent import GraphAgent
 from plait.graph.builder import around
+from plait.graph.deploys.session import Upgrader
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.graph_run import GraphRun
 from plait.graph.resuming import check_resumable
+from plait.runtime.opening import Postponed
 from plait.runtime.run import Run
 from plait.runtime.steering import steering_of
 from plait.schemas import Mismatch
@@ -30,6 +32,7 @@ class RootGraph:
         self.compiled = agent.graph if isinstance(agent, GraphAgent) else around(agent)
         self.plan = self.compiled._plan
         self.allowed, self.durability = self.compiled._allowed, self.compiled._durability
+        self.upgrader = Upgrader(self.compiled)
         # The loops that have an output schema, by the author of their replies.
         self._typed: dict[str, list[ToolLoop]] = {}
         for spec in self.plan.nodes.values():
@@ -52,7 +55,10 @@ class RootRun:
         writer = self._writer = run.writer
         self.name = root.name
         self._compiled, self._schema = root.compiled, root.plan.schema
-        self._checkpoints = Checkpoints(writer, writer.codec, self._schema.growing, writer.cache.lists)
+        self._checkpoints = Checkpoints(
+            writer, writer.codec, self._schema.growing, writer.cache.lists, version=root.plan.version
+        )
+        self._upgrader = root.upgrader
         self._graph = GraphRun(root.plan, run, self._checkpoints, root.name)
         self._last_state: dict[str, Any] = {}
 
@@ -60,11 +66,13 @@ class RootRun:
         return Snapshot(self._checkpoints.state or self._last_state, self._schema.growing)
 
     async def load_state(self) -> None:
-        if self._writer.head.journaled:
+        await self._writer.load_journal()
+        if self._writer.head.journaled and (record := await self._checkpoints.latest()):
             # The turn before did not end. After a crash, nobody has added what was done in its last step.
-            await self._writer.load_journal()
-            if await self._checkpoints.load():
-                self.apply_unfinished_step(with_messages=True)
+            self._checkpoints.go_to(self._upgrader.upgrade_turn(self._checkpoints, record))
+            self.apply_unfinished_step(with_messages=True)
+        else:
+            await self._upgrader.upgrade_state(self._checkpoints)
         self._last_state = self._schema.empty_values() | await self._checkpoints.decode(
             self._writer.head.state
         )
@@ -80,9 +88,16 @@ class RootRun:
 
     async def reopen_turn(self) -> None:
         await self._writer.load_journal()
-        if not await self._checkpoints.load():
+        if not (record := await self._checkpoints.latest()):
             raise ResumeError(f"Session {self._writer.key.session_id!r} has no step to resume from.")
-        check_resumable(self._compiled, self._checkpoints)
+        try:
+            self._checkpoints.go_to(self._upgrader.upgrade_turn(self._checkpoints, record))
+            check_resumable(self._compiled, self._checkpoints)
+        except ResumeError as refusal:
+            if isinstance(refusal, Postponed) or not self._upgrader.has_changes:
+                raise
+            # Any other refusal of a stalled run is stored as its failure, and the upgrade would be stored with it.
+            raise Postponed(str(refusal)) from refusal
         if self._writer.row.status == "forked" and self._checkpoints.record:
             check_fork_has_work(self._writer.key, self._checkpoints.record, self._writer.codec)
         self._writer.journal.drop_before(self._checkpoints.path, self._checkpoints.step)

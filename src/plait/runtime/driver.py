@@ -231,7 +231,7 @@ class Driver:
                 run, execution, self.inbox, self.submission, self._work, may_be_late=self._may_be_late
             )
         except InvalidArgument as cause:
-            if not is_takeover or isinstance(cause, opening.NewerVersion):
+            if not is_takeover or isinstance(cause, opening.Postponed):
                 raise
             error = ResumeError(
                 f"The run was cut off, and was not resumed. {cause} Mend the cause, and resume it."

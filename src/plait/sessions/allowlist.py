@@ -42,7 +42,7 @@ class Allowlist:
     def __init__(self, annotations: Iterable[Any] | None = None) -> None:
         self._classes: typing.MutableMapping[str, type] = _NAMED_ANYWHERE
         if annotations is not None:
-            self._classes = {name_of(kind): kind for kind in _classes_in(annotations)}
+            self._classes = {name_of(kind): kind for kind in classes_in(annotations)}
             _NAMED_ANYWHERE.update(self._classes)
 
     def __or__(self, other: "Allowlist") -> "Allowlist":
@@ -87,7 +87,7 @@ class Allowlist:
 
     def _add(self, kind: type | None) -> type | None:
         if kind and name_of(kind) not in self._classes:
-            found = {name_of(each): each for each in _classes_in([kind])}
+            found = {name_of(each): each for each in classes_in([kind])}
             self._classes.update({name: each for name, each in found.items() if name not in self._classes})
         return kind
 
@@ -109,7 +109,7 @@ class DefinedClasses(Allowlist):
         return super().find(name)
 
 
-def _classes_in(annotations: Iterable[Any]) -> list[type]:
+def classes_in(annotations: Iterable[Any]) -> list[type]:
     found: list[type] = []
     seen: dict[int, Any] = {}
     stack = list(annotations)

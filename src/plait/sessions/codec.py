@@ -65,6 +65,8 @@ class UnknownObject(dict[str, Any]):
     """The fields of an object that can't be built. It may have been a set's member or a dict's key."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
+    # The tree that it was decoded from.
+    stored: Tree = None
 
 
 _NESTED = frozenset({list, dict})
@@ -259,7 +261,9 @@ class Codec:
         except objects.ClassChanged:
             if not self._lenient:
                 raise
-        return UnknownObject(objects.plain_fields(fields))
+        unknown = UnknownObject(objects.plain_fields(fields))
+        unknown.stored = tree
+        return unknown
 
 
 def _encode_text(value: str) -> Tree:

@@ -92,6 +92,9 @@ class Head:
     state: dict[str, Tree] = field(default_factory=dict)
     # What each `LangGraphAgent` keeps between turns, by its name in the history. A checkpoint has a copy.
     agent_states: dict[str, dict[str, Tree]] = field(default_factory=dict)
+    # The version of the graph that `state` is for, and a digest of the renames that it has been through.
+    graph_version: int = 1
+    renames: str = ""
     checkpoints: int = 0
     # Whether the turn has journal records in storage.
     journaled: bool = False

@@ -97,6 +97,7 @@ def fork(source: StepCopy, edits: dict[str, Any], target: SessionWriter) -> None
     head.begin_turn()
     head.checkpoints, head.windows = record["number"], record.get("windows", {})
     record["invocation_id"] = head.invocation_id
+    head.graph_version = record.get(records.VERSION, 1)
     record["values"] |= encode_state(edits, target.codec)
     if edits and "routed" in record:
         record["edited"] = True

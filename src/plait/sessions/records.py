@@ -18,6 +18,8 @@ PREFIX = "c/"
 TRIGGER = "branch:to:"
 JOIN = "join:"
 SENDS = "__pregel_tasks"
+# The key of a checkpoint that has its graph's version, unless that is 1.
+VERSION = "graph_version"
 
 
 def record_name(number: int) -> str:

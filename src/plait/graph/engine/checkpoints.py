@@ -21,7 +21,7 @@ from plait.graph.engine.sends import restore_timeouts
 from plait.sessions.blobs import Tag, Tree, pack, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import state_only
-from plait.sessions.records import SENDS, Record, record_name, stored_records
+from plait.sessions.records import SENDS, VERSION, Record, record_name, stored_records
 from plait.sessions.values import Chunked, Values
 from plait.sessions.writer import SessionWriter
 
@@ -45,7 +45,9 @@ class Checkpoints:
         lists: dict[str, Chunked] | None = None,
         path: str = "",
         namespace: str = "",
+        version: int = 1,
     ) -> None:
+        self._stamp = {VERSION: version} if version > 1 else {}
         self.writer, self.path, self.namespace = writer, path, namespace
         self.values = Values(codec, growing, {} if lists is None else lists)
         self.record: Record | None = None
@@ -91,6 +93,22 @@ class Checkpoints:
                 self.record, self.channels = record, await self.decode(record["values"])
                 return True
         return False
+
+    async def latest(self) -> Record | None:
+        """Return the latest checkpoint with its blobs loaded, but not decoded, since it may need an upgrade."""
+        async for record in self.records():
+            await self.writer.fetch(record["values"].values())
+            return record
+        return None
+
+    def go_to(self, record: Record) -> None:
+        """Go to the checkpoint that `latest` gave."""
+        self.channels = {key: self.values.decode(key, tree) for key, tree in record["values"].items()}
+        self.record = record
+
+    def replace(self, record: Record) -> None:
+        """Store an upgraded checkpoint in place of the latest."""
+        self._put(record | self._stamp)
 
     async def decode(self, trees: dict[str, Tree]) -> dict[str, Any]:
         await self.writer.fetch(trees.values())
@@ -215,14 +233,13 @@ class Checkpoints:
 
     def _store(self, record: Record, *, replace: bool) -> None:
         writer, head = self.writer, self.writer.head
-        record |= {"namespace": self.namespace, "ran": sorted(self._ran)}
+        record |= {"namespace": self.namespace, "ran": sorted(self._ran), **self._stamp}
         if self._routed and not self.path:
             record["routed"] = self._routers_choices()
         self._ran, self._routed, self._targets = set(), set(), {}
         self.record = record
         if self.path:
-            header = pack({key: value for key, value in record.items() if key != "values"})
-            writer.journal.put(self.path, NESTED, {"header": header, "values": record["values"]})
+            self._put(record)
             return
         head.checkpoints += not replace
         record |= {
@@ -234,8 +251,15 @@ class Checkpoints:
             record["agent_states"] = dict(head.agent_states)
         if head.windows:
             record["windows"] = head.windows
-        writer.put(record_name(head.checkpoints), pack(record))
-        head.state = state_only(record["values"])
+        self._put(record)
+
+    def _put(self, record: Record) -> None:
+        if self.path:
+            header = pack({key: value for key, value in record.items() if key != "values"})
+            self.writer.journal.put(self.path, NESTED, {"header": header, "values": record["values"]})
+        else:
+            self.writer.put(record_name(record["number"]), pack(record))
+            self.writer.head.state = state_only(record["values"])
 
     def _routers_choices(self) -> dict[str, Any]:
         """Whose routers were asked, the nodes that only they chose, and the places of their `Send`s."""
