@@ -24,10 +24,13 @@ def check(
     from plait.runners import Runner
     from plait.runners.runner import app_of
     from plait.runtime.dry_run import try_sessions
+    from plait.storage.threaded import ThreadedStorage
 
     async def try_all(service: "SessionService") -> tuple[int, list[dict[str, Any]]]:
         count, refused = 0, []
         async with Runner(app_name, agent, service) as runner:
+            if isinstance(storage := app_of(runner).storage, ThreadedStorage):
+                storage.keep_schema()
             async for row, error in try_sessions(app_of(runner), user):
                 count += 1
                 if error:

@@ -30,6 +30,7 @@ class Database(ABC):
 
     def __init__(self, address: Address) -> None:
         self.address = address
+        self.may_migrate = True
 
     @abstractmethod
     def open(self) -> Any:
@@ -82,7 +83,7 @@ class SqlDatabase(Database):
             # This comes first, so that nothing is written to a database of a newer release.
             version = self._version(raw)
             self._configure(raw)
-            if version < len(self._schema.migrations):
+            if self.may_migrate and version < len(self._schema.migrations):
                 self._migrate(raw)
         except BaseException:
             raw.close()

@@ -21,8 +21,13 @@ class ThreadedStorage:
     channel: PubSubChannel | None = None
 
     def __init__(self, driver: Driver[Connection]) -> None:
+        self._database = driver.database
         self._writers = [Pool(driver, 1) for _ in range(driver.writers)]
         self._readers = Pool(driver, driver.readers) if driver.readers else self._writers[0]
+
+    def keep_schema(self) -> None:
+        """Never migrate the database, which would lock out an older release that still runs. For reading only."""
+        self._database.may_migrate = False
 
     def _writer(self, key: SessionKey) -> Pool[Connection]:
         return self._writers[hash(key) % len(self._writers)]

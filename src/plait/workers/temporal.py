@@ -15,6 +15,7 @@ from temporalio.service import RetryConfig, RPCError, RPCStatusCode, TLSConfig
 
 from plait.decoding import decode
 from plait.errors import InvalidArgument, Unavailable
+from plait.runtime.opening import NewerVersion
 from plait.sessions.blobs import digest
 from plait.storage.base import SessionKey
 from plait.workers.config import NoWorker, TemporalConfig
@@ -24,6 +25,8 @@ _CALL_SECONDS = 10
 _RETRY = RetryConfig(max_elapsed_time_millis=2000)
 # Fewer may be a deploy that is under way, or a restart of the database.
 _FAILED_ATTEMPTS = 3
+# During a deploy, older workers may well get a newer session several times in a row. These take about a minute.
+_OLDER_WORKER_ATTEMPTS = 8
 
 
 class TemporalClient:
@@ -68,7 +71,10 @@ class TemporalClient:
         if found and found.status is WorkflowExecutionStatus.RUNNING:
             pending = found.raw_description
             for activity in pending.pending_activities:
-                if check_workers and activity.attempt > _FAILED_ATTEMPTS:
+                is_older = activity.last_failure.application_failure_info.type == NewerVersion.__name__
+                if check_workers and activity.attempt > (
+                    _OLDER_WORKER_ATTEMPTS if is_older else _FAILED_ATTEMPTS
+                ):
                     _raise_no_worker(activity.last_failure, key)
             if pending.pending_activities or pending.HasField("pending_workflow_task"):
                 return False

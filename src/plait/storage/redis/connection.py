@@ -207,10 +207,10 @@ class _RedisDatabase(Database):
         # Reconnecting is the pool's job.
         client: Any = redis.Redis(retry=Retry(NoBackoff(), 0), **self._options)
         try:
-            if (version := client.get(_VERSION_KEY)) is None:
+            if (version := client.get(_VERSION_KEY)) is None and self.may_migrate:
                 client.set(_VERSION_KEY, VERSION, nx=True)
             self.refuse_if_newer(int(version or VERSION), VERSION)
-            while int(version or VERSION) < VERSION:
+            while self.may_migrate and int(version or VERSION) < VERSION:
                 version = client.register_script(_SCRIPT)(args=["migrate", _encode_mark(("due", 0))])
             self._warn_if_not_durable(client)
         except BaseException:
