@@ -37,7 +37,7 @@ def check(
                     refused.append({**row.key._asdict(), "status": row.status, "reason": describe(error)})
         if not count and app is None and (others := await service.list_sessions(user_id=user, limit=1)):
             raise InvalidArgument(
-                f"The database has no session in app {app_name!r}, but has some in {others[0].app_name!r}. "
+                f"The database has no session in app {app_name!r}, but has some in {others.sessions[0].app_name!r}. "
                 "Name the app with --app."
             )
         return count, refused

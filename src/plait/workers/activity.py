@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 import time
+from datetime import timedelta
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -16,17 +17,18 @@ from plait import clock
 from plait.errors import SessionBusy, StorageError, Unavailable, describe
 from plait.runtime.app import App
 from plait.runtime.inbox import Inbox
-from plait.runtime.opening import MAX_TAKEOVERS
+from plait.runtime.opening import MAX_TAKEOVERS, NewerVersion
 from plait.runtime.scheduler import Scheduler, due_sessions
 from plait.sessions.marks import DUE
 from plait.sessions.schedule_records import SCHEDULES
 from plait.storage.base import SessionKey
-from plait.workers.temporal import TemporalClient
+from plait.workers.temporal import OLDER_WORKER_ATTEMPTS, TemporalClient
 from plait.workers.workflow import ACTIVITY, UNKNOWN_APP, NextWake, SessionRef
 
 logger = logging.getLogger(__name__)
 
 _BUSY_SECONDS = 1.0
+_HANDOVER_DELAY = timedelta(seconds=0.5)
 _SWEEP_SECONDS = 0.5
 _MAX_SWEEP_SECONDS = 60.0
 _SWEEPS_FOR_STALLED = 10
@@ -73,6 +75,12 @@ class SessionActivity:
             key = SessionKey(session.app_name, session.user_id, session.session_id)
             due_in = await self._do_next(key, info.attempt)
             return NextWake(due_in and min(due_in, _LONGEST_TIMER_SECONDS))
+        except NewerVersion as error:
+            is_patient = info.attempt <= OLDER_WORKER_ATTEMPTS
+            if info.attempt == 1 or not is_patient:
+                logger.warning("A session of user %r is left for a newer worker: %s", session.user_id, error)
+            delay = _HANDOVER_DELAY if is_patient else None
+            raise _failure("The session needs a newer worker.", type(error).__name__, delay) from None
         except Exception as error:
             kind = type(error).__name__
             logger.error(
@@ -115,6 +123,8 @@ async def _heartbeat(seconds: float) -> None:
         activity.heartbeat()
 
 
-def _failure(message: str, kind: str) -> ApplicationError:
+def _failure(message: str, kind: str, delay: timedelta | None = None) -> ApplicationError:
     # Benign only keeps the SDK from logging it a second time.
-    return ApplicationError(message, type=kind, category=ApplicationErrorCategory.BENIGN)
+    return ApplicationError(
+        message, type=kind, next_retry_delay=delay, category=ApplicationErrorCategory.BENIGN
+    )

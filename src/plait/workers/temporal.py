@@ -25,8 +25,8 @@ _CALL_SECONDS = 10
 _RETRY = RetryConfig(max_elapsed_time_millis=2000)
 # Fewer may be a deploy that is under way, or a restart of the database.
 _FAILED_ATTEMPTS = 3
-# During a deploy, older workers may well get a newer session several times in a row. These take about a minute.
-_OLDER_WORKER_ATTEMPTS = 8
+# During a deploy, older workers may get a newer session many times in a row. So many attempts follow quickly.
+OLDER_WORKER_ATTEMPTS = 100
 
 
 class TemporalClient:
@@ -73,7 +73,7 @@ class TemporalClient:
             for activity in pending.pending_activities:
                 is_older = activity.last_failure.application_failure_info.type == NewerVersion.__name__
                 if check_workers and activity.attempt > (
-                    _OLDER_WORKER_ATTEMPTS if is_older else _FAILED_ATTEMPTS
+                    OLDER_WORKER_ATTEMPTS if is_older else _FAILED_ATTEMPTS
                 ):
                     _raise_no_worker(activity.last_failure, key)
             if pending.pending_activities or pending.HasField("pending_workflow_task"):
