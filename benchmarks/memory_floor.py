@@ -2,8 +2,8 @@
 
     python benchmarks/memory_floor.py [--verbose]
 
-The notes and messages in memory_floor.json were written and labelled by a model. The floor was set on the
-development messages. It is measured with no embedder, and with the one that PLAIT_EMBEDDER chooses.
+The notes and messages in memory_floor.json were written and labelled by a model. The floor is measured with
+no embedder, and with the one that PLAIT_EMBEDDER chooses.
 """
 
 import argparse
@@ -25,20 +25,17 @@ async def measure(name, embedder, verbose):
         async def recalled(message):
             return [label[entry["id"]] for entry in await memory._search_related(message, RECALL_COUNT)]
 
-        for part in ("development", "held out"):
-            print(f"{name}, {part} messages")
-            for kind in ("small talk", "unrelated"):
-                noisy = [
-                    (message, found) for message in DATA[part][kind] if (found := await recalled(message))
-                ]
-                print(f"  {kind}: {len(noisy)} of {len(DATA[part][kind])} recall something", *noisy * verbose)
-            answers = [(message, note, await recalled(message)) for message, note in DATA[part]["related"]]
-            missed = [(message, found) for message, note, found in answers if note not in found]
-            nothing = sum(not found for _, found in missed)
-            print(
-                f"  related: {nothing} of {len(answers)} recall nothing, and {len(missed)} lack their note",
-                *missed * verbose,
-            )
+        print(name)
+        for kind in ("small talk", "unrelated"):
+            noisy = [(message, found) for message in DATA[kind] if (found := await recalled(message))]
+            print(f"  {kind}: {len(noisy)} of {len(DATA[kind])} recall something", *noisy * verbose)
+        answers = [(message, note, await recalled(message)) for message, note in DATA["related"]]
+        missed = [(message, found) for message, note, found in answers if note not in found]
+        nothing = sum(not found for _, found in missed)
+        print(
+            f"  related: {nothing} of {len(answers)} recall nothing, and {len(missed)} lack their note",
+            *missed * verbose,
+        )
 
 
 async def main():

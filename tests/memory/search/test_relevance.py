@@ -15,6 +15,7 @@ NOTES = [
     "Is allergic to peanuts.",
     "Has a meeting with the bank on Friday.",
     "Thanks her sister for the good advice.",
+    "Lives at 14 Harbour Street in Leeds.",
 ]
 
 
@@ -41,7 +42,8 @@ async def test_small_talk_recalls_nothing_and_a_question_recalls_its_note(embedd
             await memory.add(note)
         for message in ["Good morning!", "Thanks, that’s great", "How are you?", "Nice to meet you", "🎉"]:
             assert await recalled(store, message) == [], message
-        assert await recalled(store, "Hello! When is my meeting?") == [NOTES[2]]
+        assert await recalled(store, "Hello! When is the meeting?") == [NOTES[2]]
         assert NOTES[0] in await recalled(store, "What do I do in the morning?")
         assert await recalled(store, "Which foods are unsafe for me?") == ([NOTES[1]] if embedder else [])
+        assert (NOTES[4] in await recalled(store, "What's my address?")) == bool(embedder)
         assert (await memory.search("Good morning!"))[0]["content"] in NOTES

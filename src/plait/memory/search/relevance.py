@@ -73,9 +73,10 @@ _FILLER_WORDS = """
 """
 # In these phrases, words that elsewhere name a topic don't.
 _FILLER_PHRASES = r"""
-    (good|nice|great|lovely|wonderful|long|happy)\s(morning|afternoon|evening|night|day|week|weekend|time)
+    (good|nice|great|lovely|wonderful|long|happy|your)\s(morning|afternoon|evening|night|day|week|weekend|time)
     | ^(morning|evening|night)(?=\s*([,.!]|$)) | (see|to)\syou(\snext)?\s(tomorrow|tonight|week|time)
     | (a|one)\s(moment|minute|second) | (love|like)\s(it|that|this|you) | (that|it)\sworks
+    | happy\s(new\syear|birthday|holidays) | my\s(pleasure|goodness|god)
     | no\sproblem | meet\syou | take\scare | (good|great|nice)\s(job|work)(?=\s*([,.!]|$))
 """
 _FILLER = re.compile(
@@ -95,10 +96,14 @@ def topic_terms(message: str) -> list[str]:
     return [term for term in content_terms(_without_filler(message)) if re.search(r"\w", term)]
 
 
-def least_similarity(to_references: Floats) -> float:
+def least_similarity(message: str, to_references: Floats) -> float:
     """The cosine that an entry must exceed, given the message's cosine to each of `REFERENCE_TEXTS`."""
     unrelated, small_talk = np.split(to_references, [len(_UNRELATED)])
-    return float(max(unrelated.mean() + DEVIATIONS * unrelated.std(), small_talk.max()))
+    floor = float(unrelated.mean() + DEVIATIONS * unrelated.std())
+    # To a model, "What's my address?" sounds more like a greeting than like a note with the address.
+    if topic_terms(message) and re.search(r"\b(I|me|my)\b", _without_filler(message), re.IGNORECASE):
+        return floor
+    return max(floor, float(small_talk.max()))
 
 
 def _without_filler(message: str) -> str:

@@ -83,7 +83,7 @@ class Searcher:
     def _rank(
         self, request: _Request, candidates: Candidates, vectors: Vectorizer, vector: QueryVector
     ) -> Hits:
-        floor = vectors.least_related(vector) if request.related_only else None
+        floor = vectors.least_related(request.query, vector) if request.related_only else None
         may_embed = True
         while True:
             with self._backend.read() as db:

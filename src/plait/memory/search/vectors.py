@@ -66,11 +66,11 @@ class Vectorizer:
         self._model = self._model or self._identify()
         return self._model
 
-    def least_related(self, query: QueryVector) -> float:
+    def least_related(self, text: str, query: QueryVector) -> float:
         """The cosine to this query that an entry must exceed to count as related in meaning."""
         if self._references is None:
             self._references = np.array([v.values for v in self.documents(relevance.REFERENCE_TEXTS)])
-        return relevance.least_similarity(self._references @ query.values)
+        return relevance.least_similarity(text, self._references @ query.values)
 
     def _model_of(self, values: Floats) -> Model:
         model = self.model()
