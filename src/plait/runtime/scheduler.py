@@ -120,14 +120,14 @@ class Scheduler:
 
         Raises `SessionBusy`, `StorageError` or `NewerVersion` if it should be tried again.
         """
-        if key.session_id == SCHEDULES:
-            return None, await schedules.fire(self._app, key)
         inbox = Inbox(self._app.storage, key)
         pending = await inbox.look()
         if pending is None or self._draining:
             return None, []
         if pending.row.lease_left:
             raise SessionBusy(f"Session {key.session_id!r} is in use.", pending.row.lease_left)
+        if key.session_id == SCHEDULES:
+            return None, await schedules.fire(self._app, key)
         work = pending.next_work()
         if work is None:
             await self._clear_marks(inbox)

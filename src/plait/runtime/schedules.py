@@ -19,7 +19,7 @@ from plait.sessions.blobs import Blobs, digest, pack, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import check_id
 from plait.sessions.marks import DUE
-from plait.sessions.schedule_records import PREFIX, schedules_key, session_prefix
+from plait.sessions.schedule_records import PATIENCE_SECONDS, PREFIX, schedules_key, session_prefix
 from plait.sessions.writer import SessionWriter
 from plait.storage.base import SessionKey
 from plait.types import Content
@@ -218,7 +218,7 @@ async def _load(app: App, user_id: str) -> dict[str, _Stored]:
 
 @asynccontextmanager
 async def _holding(
-    app: App, user_id: str, *, create: bool = False, patience: float = 10.0
+    app: App, user_id: str, *, create: bool = False, patience: float = PATIENCE_SECONDS
 ) -> AsyncIterator[tuple[SessionWriter, dict[str, _Stored]]]:
     """A user's schedules by name, under their lease. They are committed with the time of the earliest."""
     check_id("user_id", user_id)

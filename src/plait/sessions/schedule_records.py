@@ -6,6 +6,8 @@ from plait.storage.base import SessionKey
 # No user can name this session, since their ids hold no control characters.
 SCHEDULES = "\x01schedules"
 PREFIX = "schedule/"
+# How long a change waits for the lease: several holders in a row may die with it.
+PATIENCE_SECONDS = 30.0
 
 
 def schedules_key(app_name: str, user_id: str) -> SessionKey:

@@ -16,7 +16,7 @@ from plait.sessions.blobs import Blobs, Tree, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import INBOX, Head, check_id, session_key
 from plait.sessions.leases import Leases, not_found
-from plait.sessions.schedule_records import SCHEDULES, schedules_key, session_prefix
+from plait.sessions.schedule_records import PATIENCE_SECONDS, SCHEDULES, schedules_key, session_prefix
 from plait.sessions.session import Session, SessionPage, SessionStatus, Step, summary
 from plait.sessions.step_log import read_request
 from plait.sessions.writer import SessionWriter
@@ -134,7 +134,9 @@ class SessionService:
         """Delete a session with its history, timers and schedules. A run on it fails. False if there was none."""
         key = session_key(app_name, user_id, session_id)
         if await self._schedules_of(key):
-            async with self._leases.hold_briefly(schedules_key(app_name, user_id), patience=10) as writer:
+            async with self._leases.hold_briefly(
+                schedules_key(app_name, user_id), patience=PATIENCE_SECONDS
+            ) as writer:
                 writer.delete_prefix(session_prefix(session_id))
                 await writer.release()
         return await self._delete(key)
@@ -147,7 +149,7 @@ class SessionService:
         async for row in self._rows(query):
             if row.key.session_id == SCHEDULES:
                 with suppress(SessionNotFound):
-                    async with self._leases.hold_briefly(row.key, patience=10):
+                    async with self._leases.hold_briefly(row.key, patience=PATIENCE_SECONDS):
                         await self._delete(row.key)
         count = sum([await self._delete(row.key) async for row in self._rows(query)])
         await self._storage.compact()
