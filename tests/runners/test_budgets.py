@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from plait.agents import LlmAgent
+from plait.agents import LlmAgent, Window
 from plait.errors import InvalidArgument, LimitExceeded, ModelError, RunFailed
 from plait.graph import END, Command, ModelExecutionMetadata, Send, State, StateGraph
 from plait.models import FallbackModel, LlmResponse
@@ -98,6 +98,12 @@ def test_max_cost_with_a_local_fallback_is_refused_when_the_runner_is_built():
     model = FallbackModel(ScriptedModel([]), hosted("gpt-4o", "http://localhost:8000"))
     with pytest.raises(InvalidArgument, match="'gpt-4o' at http://localhost:8000 has no known price"):
         App(LlmAgent("a", model=model), prices=PRICES, max_cost=1)
+
+
+def test_max_cost_with_an_unpriced_summarizer_is_refused_when_the_runner_is_built():
+    window = Window(8000, summarizer=hosted("small", "http://localhost:8000"))
+    with pytest.raises(InvalidArgument, match="'small' at"):
+        App(LlmAgent("a", model=ScriptedModel([]), window=window), prices=PRICES, max_cost=1)
 
 
 async def test_max_cost_with_a_later_model_that_the_table_lacks_fails_before_any_call():
