@@ -124,7 +124,7 @@ class Hooks:
             self.scope.run.halt(self._path, error)
 
     async def on_output(self, text: str) -> str:
-        for hook in reversed(self.named("on_output")):
+        for hook in () if self.scope.run.log.replays_models else reversed(self.named("on_output")):
             text = str(await self._run(self._changed(hook, text)))
         return text
 

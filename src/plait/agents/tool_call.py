@@ -112,7 +112,8 @@ class ToolStep(Step[T]):
             async def run_tool(request: FunctionCall) -> Any:
                 nonlocal span
                 tool = await self.find_tool(request.name)
-                if isinstance(tool, RecordedTool):
+                self.is_stand_in = isinstance(tool, RecordedTool)
+                if self.is_stand_in:
                     tool.require_approval = self.place.run.log.has(log_path(self.place, _APPROVAL))
                 self.runs_in_replay, self.is_read_only = tool._runs_in_replay, tool.read_only
                 self.args = await self._approved_arguments(tool, request)

@@ -18,6 +18,7 @@ from plait.cli import (
     graph,
     memory,
     new,
+    replay,
     run,
     schedules,
     serve,
@@ -38,6 +39,7 @@ app.command()(due.run_due)
 app.command()(serve.serve)
 app.command()(worker.worker)
 app.command()(check.check)
+app.command()(replay.replay)
 app.command()(graph.graph)
 app.command()(new.new)
 app.command()(erase.erase_user)

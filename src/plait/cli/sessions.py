@@ -3,6 +3,7 @@
 import re
 from datetime import timedelta
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from plait.cli import stores
 from plait.cli.options import DEFAULT_DB, Cursor, Db, InApp, Json, Limit, OfUser, SessionId
 from plait.cli.output import brief, local_time, note, note_next_page, show, show_json, show_table, wait_text
+from plait.cli.replay import recording_of
 from plait.errors import InvalidArgument, suggest
 
 if TYPE_CHECKING:
@@ -169,12 +171,29 @@ def fork(
 @app.command()
 def export(
     session: Annotated[str | None, typer.Argument(help="A session's id. Default: every session.")] = None,
+    recording: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the session as a recording, for 'plait replay'."),
+    ] = None,
     user: OfUser = None,
     app: InApp = None,
     db: Db = DEFAULT_DB,
 ) -> None:
     """Print sessions with their state and events, each as a line of JSON."""
     stores.require(db)
+    if recording is not None:
+        from plait.evals.replaying import describe_skipped
+
+        if session is None:
+            raise InvalidArgument("A recording is of one session. Give its id.")
+        found = stores.with_sessions(db, lambda service: recording_of(service, session, app, user))
+        found.save(recording)
+        note(
+            f"Wrote {recording}. Turns: {len(found)}. It holds the conversation, and any private notes in it."
+        )
+        for line in describe_skipped(found.skipped):
+            note(line, "yellow")
+        return
 
     async def write(service: "SessionService") -> None:
         if session is None:
@@ -183,8 +202,8 @@ def export(
         else:
             keys = [await stores.find(service, session, app, user)]
         for key in keys:
-            if found := await service.get_session(**key):
-                show_json(_as_json(found))
+            if stored := await service.get_session(**key):
+                show_json(_as_json(stored))
 
     stores.with_sessions(db, write)
 

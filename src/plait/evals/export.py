@@ -2,22 +2,23 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
-from plait.evals.format import Error, Failure, RecordedStep, Request, Turn
-from plait.evals.values import Json, delta, items_of, to_json
-from plait.events import USER
+from plait.evals.format import Error, Failure, RecordedStep, Request, Turn, parent
+from plait.evals.values import Json, delta, dump, items_of, to_json
+from plait.events import USER, Event, ExecutionPhase, ModelExecutionMetadata, NodeExecutionMetadata
 from plait.runtime.run import is_within
 from plait.sessions import SessionService, step_log
+from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs, Tag, Tree, pack, unpack
+from plait.sessions.codec import Codec
 from plait.sessions.head import state_only
 from plait.sessions.records import record_name
 from plait.sessions.service import leases_of, read_whole
 from plait.storage.base import SessionKey, SessionRow, Storage
-from plait.types import UsageMetadata
 
+_FIELDS = {"invocation_id", "author", "content", "custom_metadata", "outcome", "error_message", "execution"}
 _NOT_RECORDED = (
-    "Its steps are not stored: it was pruned, or copied by a fork, or run with record=False or by an "
+    "No steps are stored for a turn that was pruned, copied by a fork, or run with record=False or by an "
     "earlier release."
 )
 
@@ -57,7 +58,7 @@ class _Export:
         for entry in entries:
             log = logs.setdefault(entry["turn"], []) if "turn" in entry else log
             log.append(entry)
-        turns, follows_on = self._read_events(event[2] for event in events), False
+        turns, follows_on = self._read_events(events), False
         for seq, turn in turns.items():
             if turn.message is not None:
                 if seq in logs:
@@ -67,28 +68,25 @@ class _Export:
                 follows_on = turn.status == "completed" and not turn.skipped
         return list(turns.values())
 
-    def _read_events(self, events: Iterable[dict[str, Tree]]) -> dict[int, Turn]:
+    def _read_events(self, trees: Iterable[Tree]) -> dict[int, Turn]:
         """The turns by the `seq` of their first event, with their messages, nodes and outcomes."""
         turns: dict[int, Turn] = {}
-        turn = Turn(invocation_id="")
-        for seq, stored in enumerate(events, 1):
-            event = {name: self._json(tree) for name, tree in stored.items() if name != "actions"}
-            content, outcome = event.get("content", {}).get("$Content", {}), event.get("outcome")
-            parts = [part["$Part"] for part in content.get("parts", ())]
-            is_input = parts and not (
-                event.get("custom_metadata") or any("function_response" in it for it in parts)
-            )
-            text = "".join(part.get("text", "") for part in parts if not part.get("thought"))
-            if event.get("author") == USER and is_input:
-                turn = turns[seq] = Turn(invocation_id=event["invocation_id"], message=event["content"])
-            elif outcome == "blocked" and event["invocation_id"] != turn.invocation_id:
-                turns[seq] = Turn(invocation_id=event["invocation_id"], status=outcome, text=text)
+        turn, codec = Turn(invocation_id=""), Codec(Allowlist(), self._blobs)
+        for seq, (tag, kind, fields) in enumerate(trees, 1):
+            event: Event = codec.decode([tag, kind, {name: fields[name] for name in fields.keys() & _FIELDS}])
+            text = dump(event.get_text()) if event.outcome else ""
+            if _begins_turn(event):
+                turn = turns[seq] = Turn(invocation_id=event.invocation_id, message=dump(event.content))
+            elif event.outcome == "blocked" and event.invocation_id != turn.invocation_id:
+                turns[seq] = Turn(invocation_id=event.invocation_id, status="blocked", text=text)
             else:
                 turn.resumes += turn.status == "failed"
-                turn.status = outcome or "stalled"
-                turn.text = text if outcome else ""
-                turn.error_code, turn.error = event.get("error_code"), event.get("error_message")
-                _add_execution(turn, event.get("execution", {}))
+                turn.status, turn.text = event.outcome or "stalled", text
+                turn.error = dump(event.error_message)
+                if isinstance(execution := event.execution, NodeExecutionMetadata):
+                    turn.nodes[execution.path] = execution.phase is ExecutionPhase.COMPLETE
+                elif isinstance(execution, ModelExecutionMetadata) and execution.usage:
+                    turn.usage += execution.usage
         return turns
 
     async def _add_log(self, turn: Turn, log: list[Tree], follows_on: bool) -> None:
@@ -101,9 +99,13 @@ class _Export:
         for entry in entries:
             error = Error(**self._json(entry["error"])) if "error" in entry else None
             if "node" in entry and error:
-                turn.failures[entry["node"]] = Failure(error=error, handled=entry["handled"])
+                failure = Failure(error=error, handled=entry["handled"], reported=entry["reported"])
+                _add_failure(turn, entry["node"], failure)
                 for step in steps.values():
                     step.optional |= is_within(step.path, entry["node"])
+                continue
+            if "again" in entry:
+                # A replay runs a middleware only as far as its first call.
                 continue
             path = entry["path"]
             known = steps.get(path)
@@ -170,8 +172,15 @@ class _Export:
         return to_json(tree, self._blobs.trees)
 
 
-def _add_execution(turn: Turn, execution: dict[str, Any]) -> None:
-    if node := execution.get("$NodeExecutionMetadata"):
-        turn.nodes[node["path"]] = node["phase"]["$enum"][1] == "complete"
-    elif usage := execution.get("$ModelExecutionMetadata", {}).get("usage"):
-        turn.usage += UsageMetadata(**usage["$UsageMetadata"])
+def _begins_turn(event: Event) -> bool:
+    """Whether this is a user's message, and neither an answer nor one that steers a running turn."""
+    content = event.content if event.author == USER and not event.custom_metadata else None
+    return content is not None and not content.get_function_responses()
+
+
+def _add_failure(turn: Turn, path: str, failure: Failure) -> None:
+    if failure.reported:
+        # The graph was resumed since another node of this step failed it.
+        for other, earlier in turn.failures.items():
+            earlier.reported &= parent(other) != parent(path)
+    turn.failures[path] = failure

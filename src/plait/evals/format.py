@@ -11,6 +11,11 @@ FORMAT = "plait recording"
 VERSION = 1
 
 
+def parent(path: str) -> str:
+    """The place around `path`. That of a node is its graph's step, which it shares with the parallel nodes."""
+    return path.rpartition("/")[0]
+
+
 class _Part(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -18,7 +23,8 @@ class _Part(BaseModel):
 class Error(_Part):
     classes: list[str]
     text: Any
-    attributes: dict[str, Any]
+    args: list[Any]
+    attributes: Any
 
 
 class Request(_Part):
@@ -46,10 +52,11 @@ class RecordedStep(_Part):
 
 
 class Failure(_Part):
-    """A node's last failure, and whether its error handler was given that."""
+    """A node's last failure: `handled` by its error handler, `reported` by its graph, or neither."""
 
     error: Error
-    handled: bool
+    handled: bool = False
+    reported: bool = False
 
 
 class Turn(_Part):
@@ -60,7 +67,6 @@ class Turn(_Part):
     skipped: str | None = None
     status: Outcome = "stalled"
     text: Any = ""
-    error_code: str | None = None
     error: Any = None
     usage: UsageMetadata = Field(default_factory=UsageMetadata)
     nonce: str = ""

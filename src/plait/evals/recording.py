@@ -3,19 +3,22 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ValidationError
 
-from plait.errors import InvalidArgument
+from plait.errors import InvalidArgument, StorageError
 from plait.evals.export import export_turns
 from plait.evals.format import FORMAT, VERSION, RecordingFile, Turn
-from plait.evals.values import Json, apply_delta, new_items, to_tree
+from plait.evals.values import Json, apply_delta, load, new_items
 from plait.limits import MAX_RECORDING_BYTES
 from plait.sessions import SessionService
-from plait.sessions.head import check_id, session_key
-from plait.types import explain
+from plait.sessions.head import session_key
+from plait.types import Content, explain
+
+_LIMIT = f"it is over {MAX_RECORDING_BYTES >> 20} MiB"
 
 
 class Recording:
@@ -41,9 +44,14 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file, which only its owner may read."""
+        if len(data := self.dumps()) > MAX_RECORDING_BYTES:
+            raise InvalidArgument(
+                f"The recording of session {self.session_id!r} is too large to save: {_LIMIT}. "
+                "Replay the session itself, or prune it."
+            )
         try:
             with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(self.dumps())
+                file.write(data)
         except OSError as error:
             raise InvalidArgument(f"The recording can't be written to '{path}': {error.strerror}.") from None
 
@@ -63,40 +71,34 @@ class Recording:
         except OSError as error:
             raise InvalidArgument(f"The recording '{path}' can't be read: {error.strerror}.") from None
         if too_large or len(data) > MAX_RECORDING_BYTES:
-            raise InvalidArgument(
-                f"The recording '{path}' is too large: over {MAX_RECORDING_BYTES >> 20} MiB."
-            )
-        try:
+            raise InvalidArgument(f"The recording '{path}' is too large: {_LIMIT}.")
+        with _damage_named(path):
             fields = json.loads(data)
-            if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
-                raise InvalidArgument(
-                    f"'{path}' is not a recording. 'plait sessions export --recording' makes one."
-                )
-            if (version := fields.pop("version", None)) != VERSION:
-                raise InvalidArgument(
-                    f"The recording '{path}' has version {version!r:.20}, and this release of Plait reads version "
-                    f"{VERSION}. If a later release wrote it, upgrade."
-                )
+        if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+            raise InvalidArgument(
+                f"'{path}' is not a recording. 'plait sessions export --recording' makes one."
+            )
+        if (version := fields.pop("version", None)) != VERSION:
+            raise InvalidArgument(
+                f"The recording '{path}' has version {version!r:.20}, and this release of Plait reads version "
+                f"{VERSION}. If a later release wrote it, upgrade."
+            )
+        with _damage_named(path):
             recording = cls(RecordingFile.model_validate(fields))
             recording._check_values()
-        except InvalidArgument:
-            raise
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            why = explain(error) if isinstance(error, ValidationError) else str(error)
-            raise InvalidArgument(f"The recording '{path}' is damaged: {why:.300}.") from None
         return recording
 
     def _check_values(self) -> None:
+        session_key(self.app_name, self.user_id, self.session_id)
         for turn, _, _ in self._turns():
-            to_tree([turn.message, list((turn.state or {}).values())])
-            to_tree([new_items(changes) for changes in turn.state_lists.values()])
+            if turn.message is not None:
+                Content.model_validate(vars(load(turn.message)))
+            load([turn.text, turn.error, *(turn.state or {}).values()])
+            load([new_items(changes) for changes in turn.state_lists.values()])
+            load([failure.error.model_dump() for failure in turn.failures.values()])
             for step in turn.steps:
-                to_tree([step.input, step.result, new_items(step.request.messages) if step.request else None])
-        for name in "app_name", "user_id", "session_id":
-            try:
-                check_id(name, getattr(self, name))
-            except InvalidArgument as error:
-                raise ValueError(error) from None
+                load([step.input, step.result, step.error and step.error.model_dump()])
+                load(step.request and new_items(step.request.messages))
 
     def _turns(self) -> Iterator[tuple[Turn, dict[str, Json] | None, dict[str, dict[str, Json]]]]:
         """Each turn, with its starting state if it has one of its own, and its whole requests by their paths."""
@@ -117,3 +119,14 @@ class Recording:
                         earlier | request.settings | {"messages": messages}
                     )
             yield turn, state, requests
+
+
+@contextmanager
+def _damage_named(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # The codec's own error speaks of a database.
+        cause = error.__cause__ if isinstance(error, StorageError) else error
+        why = explain(cause) if isinstance(cause, ValidationError) else str(cause)
+        raise InvalidArgument(f"The recording '{path}' is damaged: {why.rstrip('.'):.300}.") from None

@@ -3,18 +3,20 @@
 import asyncio
 import re
 from collections.abc import Iterable
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from plait.agents import BaseAgent
 from plait.errors import InvalidArgument, RunFailed
 from plait.evals.differences import Comparer
 from plait.evals.format import Turn
-from plait.evals.playback import Divergence, Playback, PlaybackLog
+from plait.evals.playback import LOOK_SECONDS, MAX_IDLE_LOOKS, NOTHING, Divergence, Playback
+from plait.evals.playback_log import MessageCache, PlaybackLog, name_of
 from plait.evals.recording import Recording
-from plait.evals.values import Json, to_tree
+from plait.evals.values import Json, dump, load
 from plait.runners import Runner, RunResult
 from plait.runners.runner import app_of
 from plait.runtime.app import App
@@ -22,14 +24,13 @@ from plait.runtime.cancel import cancel
 from plait.runtime.driver import Driver
 from plait.runtime.request import Submission
 from plait.sessions import InMemorySessionService
-from plait.sessions.allowlist import Allowlist
-from plait.sessions.blobs import Blobs
-from plait.sessions.codec import Codec
 
-_UNFINISHED = ("paused", "waiting", "cancelled", "stalled")
-_WATCH_SECONDS = 0.02
-# Counted in looks and not by the clock, so that time spent at a breakpoint doesn't count.
-_MAX_IDLE_LOOKS = 3000
+_STOPPED = ("cancelled", "stalled")
+_ENDED_EARLY = ("failed", "blocked")
+_FAILS = "The run fails, and not as it was recorded."
+# A limit stops a replay where it stopped the recorded run. Counted anew, it would stop it elsewhere: a turn of
+# many runs is replayed in one, and parallel branches may take turns in another order.
+_NO_LIMITS = {"max_steps": 10**9, "max_model_calls": None, "max_tokens": None, "max_cost": None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +55,18 @@ class ReplayReport:
         found = self.divergence or (
             f"Turns that match: {self.compared}." if self.ok else "Nothing was compared."
         )
-        reasons: dict[str, list[str]] = {}
-        for number, reason in self.skipped.items():
-            reasons.setdefault(reason, []).append(str(number))
-        skips = [f"Not replayed: turn {', '.join(numbers)}. {reason}" for reason, numbers in reasons.items()]
-        return "\n".join([str(found), *skips])
+        return "\n".join([str(found), *describe_skipped(self.skipped)])
+
+
+def describe_skipped(skipped: dict[int, str]) -> list[str]:
+    """A line for each run of turns that are skipped for one reason."""
+    lines = []
+    runs = groupby(enumerate(skipped), lambda it: (it[1] - it[0], skipped[it[1]]))
+    for (_, reason), run in runs:
+        first, *rest = (number for _, number in run)
+        turns = f"Turns {first} to {rest[-1]}" if rest else f"Turn {first}"
+        lines.append(f"{turns} can't be replayed. {reason}")
+    return lines
 
 
 async def replay(
@@ -81,14 +89,17 @@ async def replay(
         raise InvalidArgument(
             f"replay takes a Recording, not {type(recording).__name__}. Use Recording.load(path)."
         )
-    comparer, memory = Comparer(ignore), options.pop("memory", None)
     # Nobody is to be told of an interrupt that was answered long ago.
     options |= {"on_interrupt": None, "record": False}
+    comparer, memory = Comparer(ignore), options.pop("memory", None)
+    if not live_models:
+        options, memory = options | _NO_LIMITS, None
     results: list[RunResult] = []
     divergence, compared = None, 0
-    messages: dict[int, tuple[Any, Json]] = {}
-    async with Runner(recording.app_name, agent, InMemorySessionService(), **options) as runner:
-        app = app_of(runner)
+    messages: MessageCache = {}
+    async with AsyncExitStack() as stack:
+        runner = Runner(recording.app_name, agent, InMemorySessionService(), **options)
+        app = app_of(await stack.enter_async_context(runner))
         for number, (turn, state, requests) in enumerate(recording._turns(), 1):
             if turn.skipped:
                 continue
@@ -97,8 +108,9 @@ async def replay(
             if turn.has_memory and memory is None:
                 from plait.memory import MemoryStore
 
-                # Never opened, unless a read-only tool runs beside live models.
+                # What is no step finds this empty store, and never the real one.
                 memory = MemoryStore(":memory:", embedder=None)
+                stack.push_async_callback(memory.close)
             runner.memory = memory if turn.has_memory else None
             results.append(await _replay_turn(app, recording, playback))
             compared += bool(turn.nodes)
@@ -110,19 +122,27 @@ async def replay(
 async def _replay_turn(app: App, recording: Recording, playback: Playback) -> RunResult:
     turn = playback.turn
     resume = Submission(user_id=recording.user_id, session_id=recording.session_id)
-    message = Codec(Allowlist(), Blobs()).decode(to_tree(turn.message))
-    blocked = turn.text if message is None else None
+    message = load(turn.message)
+    blocked = load(turn.text) if message is None else None
     start = replace(resume, message=message, blocked=blocked, screened=True, invocation_id=turn.invocation_id)
     result = await _run(Driver(app, start), playback)
     for _ in range(turn.resumes):
-        if result.status == "failed" and not playback.divergence:
-            result = await _run(Driver(app, resume), playback)
+        if result.status != "failed" or playback.divergence or _ending(result) == _recorded_ending(turn):
+            break
+        result = await _run(Driver(app, resume), playback)
     if result.status in ("paused", "waiting"):
         await cancel(app, app.key(recording.user_id, recording.session_id))
-    if playback.live or playback.divergence:
+    if playback.divergence:
         return result
-    if result.status != "failed" and turn.status in _UNFINISHED:
-        result = replace(result, status=turn.status, text="")
+    if playback.live:
+        # Any answer will do, but a model that can't be reached must not pass for a match.
+        if result.status == "failed" and turn.status != "failed":
+            playback.diverge(playback.failed_at or "/", _FAILS, _recorded_ending(turn), _ending(result))
+        return result
+    # A run that was stopped may have been about to fail, or to be blocked.
+    was_stopped = turn.status in _STOPPED and not turn.nodes.get(playback.failed_at or "", True)
+    if turn.status in (*_STOPPED, "paused", "waiting") and (result.status not in _ENDED_EARLY or was_stopped):
+        result = replace(result, status=turn.status, text="", error=None)
     _compare_endings(playback, turn, result)
     return replace(result, usage=turn.usage)
 
@@ -142,41 +162,44 @@ async def _run(driver: Driver, playback: Playback) -> RunResult:
 
 async def _stop_when_done(driver: Driver, playback: Playback) -> None:
     """Stop a run where the recorded one was stopped: its code may be waiting for what never comes."""
-    was_stopped = playback.turn.status in ("cancelled", "stalled") and not playback.live
+    was_stopped = playback.turn.status in _STOPPED and not playback.live
     idle, progress = 0, 0
-    while idle < _MAX_IDLE_LOOKS:
-        await asyncio.sleep(_WATCH_SECONDS)
-        if was_stopped and next(playback.missing(), None) is None:
-            break
+    while idle < MAX_IDLE_LOOKS:
+        await asyncio.sleep(LOOK_SECONDS)
         is_idle = (was_stopped or playback.is_hanging) and progress == len(playback.reached)
+        if is_idle and was_stopped and next(playback.missing(), None) is None:
+            break
         idle, progress = idle + 1 if is_idle else 0, len(playback.reached)
     driver.stop()
 
 
+def _recorded_ending(turn: Turn) -> dict[str, Json]:
+    return {"status": turn.status, "text": turn.text, "error": turn.error}
+
+
+def _ending(result: RunResult) -> dict[str, Json]:
+    return {"status": result.status, "text": dump(result.text), "error": dump(result.error)}
+
+
 def _compare_endings(playback: Playback, turn: Turn, result: RunResult) -> None:
-    recorded = {"status": turn.status, "text": turn.text, "error": turn.error}
-    replayed = {"status": result.status, "text": result.text, "error": result.error}
-    if turn.status == result.status == "failed":
-        # Of parallel nodes that fail, either may be the one that is reported.
-        failure = turn.failures.get(playback.failed_at or "")
-        if (failure and failure.error.text in (result.error or "") and len(turn.failures) > 1) or (
-            turn.error_code == "NodeTimeoutError" and turn.error_code in (result.error or "")
-        ):
-            recorded["error"] = result.error
+    recorded, replayed = _recorded_ending(turn), _ending(result)
     differs = not playback.comparer.same(recorded, replayed)
-    missing = next(playback.missing(), None)
-    if differs and result.status == "failed":
+    # What ends a whole run at once may stop the parallel work sooner in a replay than it did.
+    was_halted = turn.status == "blocked" or (turn.status == "failed" and any(it.halts for it in turn.steps))
+    missing = None if was_halted else next(playback.missing(), None)
+    if differs and result.status in _ENDED_EARLY:
+        what = _FAILS if result.status == "failed" else "The run is blocked, and not as it was recorded."
+        playback.diverge(playback.failed_at or "/", what, recorded, replayed)
+    elif missing in turn.nodes:
+        playback.diverge(missing, "The route differs.", [missing.rpartition("/")[2]], NOTHING)
+    elif missing:
+        step = playback.steps[missing]
+        what = f"The recorded {name_of(step.kind)} is missing."
+        playback.diverge(missing, what, playback.input_of(step), NOTHING)
+    elif differs and playback.beyond:
         playback.diverge(
-            playback.failed_at or "/", "The run fails, and not as it was recorded.", recorded, replayed
-        )
-    elif missing and turn.status not in ("failed", "blocked"):
-        path, kind, given = missing
-        what = "The route differs." if kind == "node" else f"The recorded {kind} call is not made."
-        playback.diverge(path, what, given or kind, next(iter(playback.strangers), "(nothing)"))
-    elif differs and playback.strangers:
-        playback.diverge(
-            playback.strangers[0], "The run goes on where the recorded one ended.", recorded, "(goes on)"
+            playback.beyond[0], "The run goes on where the recorded one ended.", recorded, "(goes on)"
         )
     elif differs:
-        last = max(turn.nodes, key=lambda path: (-path.count("/"), list(turn.nodes).index(path)), default="/")
+        last = next((path for path in reversed(turn.nodes) if path.count("/") == 2), "/")
         playback.diverge(last, "The answer differs.", recorded, replayed)

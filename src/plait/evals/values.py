@@ -4,11 +4,14 @@ Text, numbers, lists and dicts are themselves. Anything else is an object with o
 """
 
 import math
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from plait.sessions.blobs import Tag, Tree
+from plait.sessions.allowlist import Allowlist
+from plait.sessions.blobs import Blobs, Tag, Tree
+from plait.sessions.codec import Codec
 
 Json = Any
 # Of a list: items, and between them `{"$keep": [start, end]}` for a run of an earlier list's items.
@@ -17,6 +20,17 @@ Delta = list[Json]
 _NAMES = {number: f"${name.lower()}" for name, number in vars(Tag).items() if name.isupper()}
 _TAGS = {name: number for number, name in _NAMES.items() if number not in (Tag.BLOB, Tag.CHUNK)}
 _KEEP = "$keep"
+_SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+
+
+def dump(value: Any, allowed: Allowlist | None = None) -> Json:
+    codec = Codec(allowed or Allowlist(), Blobs())
+    return to_json(codec.encode(value, "The step's input", bounded=False), codec.blobs.trees)
+
+
+def load(value: Json, codec: Codec | None = None) -> Any:
+    """What `dump` was given. Without a codec, objects of the application's classes come as their fields."""
+    return (codec or Codec(Allowlist(), Blobs())).decode(to_tree(value))
 
 
 def to_json(tree: Tree, blobs: dict[str, Tree]) -> Json:
@@ -33,10 +47,10 @@ def to_json(tree: Tree, blobs: dict[str, Tree]) -> Json:
     if tree[0] == Tag.BLOB:
         return to_json(blobs[tree[1]], blobs)
     if tree[0] == Tag.DATA:
-        # A field that is None is one that was left out.
-        return {f"${tree[1]}": {name: to_json(it, blobs) for name, it in tree[2].items() if it is not None}}
-    if tree[0] == Tag.RAW_STR:
-        return tree[1].decode(errors="surrogatepass")
+        return {f"${tree[1]}": to_json(tree[2], blobs)}
+    # JSON would join the two halves of a pair, so such a text stays bytes.
+    if tree[0] == Tag.RAW_STR and not _SPLIT_PAIR.search(text := tree[1].decode(errors="surrogatepass")):
+        return text
     found = [to_json(item, blobs) for item in items_of(tree, blobs)]
     return found if tree[0] == Tag.LIST else {_NAMES[tree[0]]: found}
 

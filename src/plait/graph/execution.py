@@ -57,10 +57,9 @@ class NodeExecution:
         """What LangGraph is to do for the node. Work that the journal has is not done again."""
         graph = self.graph
         if self.step > graph.last_step:
-            raise LimitExceeded(
-                f"The run reached max_steps={graph.run.settings.limits.max_steps} before node "
-                f"{self.spec.name!r}. End the loop, or raise the Runner's limit."
-            )
+            raise self._past_last_step()
+        if refusal := graph.run.log.refusal_of(self.path):
+            raise refusal
         if graph.slots:
             await graph.slots.acquire()
             self.started = time.perf_counter()
@@ -81,10 +80,7 @@ class NodeExecution:
         except Exception as error:
             if not is_failure(error):
                 raise
-            graph.note_failure()
-            graph.run.log.node_failed(self.path, error_record(error), handled=False)
-            inner = error.nodes if isinstance(error, NodeFailed) else []
-            raise NodeFailed([*inner, self.spec.name], cause_of(error)) from None
+            raise await self._failure(error) from None
         finally:
             graph.running.discard(task)
             # After a failure, the nodes that wait are about to be cancelled, and must not begin.
@@ -94,6 +90,31 @@ class NodeExecution:
             # The step's checkpoint waits for the parallel nodes, and this one's record must not.
             graph.run.writer.commit_in_background()
         return self._command(done)
+
+    def _past_last_step(self) -> LimitExceeded:
+        """Parallel nodes share one error, since LangGraph may report that of any one."""
+        graph = self.graph
+        error = graph.step_limit_error = graph.step_limit_error or LimitExceeded(
+            f"The run reached max_steps={graph.run.settings.limits.max_steps} before node "
+            f"{self.spec.name!r}. End the loop, or raise the Runner's limit."
+        )
+        graph.run.log.node_failed(self.path, error_record(error), handled=False)
+        return error
+
+    async def _failure(self, error: Exception) -> NodeFailed:
+        graph, log = self.graph, self.graph.run.log
+        if log.is_replay:
+            graph.running.discard(asyncio.current_task())
+            try:
+                await log.node_failing(self.path, graph.running)
+            except Paused:
+                graph.note_pause()
+                raise
+        inner = error.nodes if isinstance(error, NodeFailed) else []
+        failure = NodeFailed([*inner, self.spec.name], cause_of(error))
+        reported = graph.note_failure(failure)
+        log.node_failed(self.path, error_record(error), handled=False, reported=reported)
+        return failure
 
     async def _work(self) -> dict[str, Any]:
         spec, run = self.spec, self.graph.run

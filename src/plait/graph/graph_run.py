@@ -11,7 +11,7 @@ from typing import Any
 from langgraph.constants import START
 from langgraph.errors import InvalidUpdateError
 
-from plait.errors import GraphError
+from plait.errors import GraphError, LimitExceeded
 from plait.events import USER
 from plait.graph import node_result
 from plait.graph.deploys.renames import name_in_step
@@ -24,7 +24,7 @@ from plait.graph.routing import Target
 from plait.graph.schema import ANSWER, BUILT_IN, WRITES, Restate, as_update
 from plait.jsonable import as_text
 from plait.runtime.context import Scope, current_scope, unfinished_messages
-from plait.runtime.failures import contained
+from plait.runtime.failures import NodeFailed, contained
 from plait.runtime.run import Run
 from plait.runtime.state import Write
 from plait.runtime.step import GRACE_SECONDS
@@ -46,12 +46,14 @@ class GraphRun:
         self.schema = plan.schema
         self.has_routers = {router.source for router in plan.routers}
         self.last_step = 0
+        self.step_limit_error: LimitExceeded | None = None
         # The tasks of the nodes that are at work.
         self.running: set[asyncio.Task[Any] | None] = set()
         # Each graph has its own, so that a node never waits for the nodes that it is nested in.
         self.slots = asyncio.Semaphore(most) if (most := run.settings.limits.max_parallel) else None
         self._given_extras: dict[str, Any] = {}
         self._paused = self._failed = False
+        self._first_failure: NodeFailed | None = None
         self._sent_answers: Counter[tuple[int, str]] = Counter()
 
     @property
@@ -75,8 +77,10 @@ class GraphRun:
     def note_pause(self) -> None:
         self._paused = True
 
-    def note_failure(self) -> None:
-        self._failed = True
+    def note_failure(self, failure: NodeFailed | None = None) -> bool:
+        """Return whether this is the graph's first failure, which is the one that it reports."""
+        self._failed, self._first_failure = True, self._first_failure or failure
+        return self._first_failure is failure
 
     def note_sent_answer(self, done: NodeResult) -> None:
         """Warn once if several `Send`s to a node have no result but an answer, of which only the last is kept."""
@@ -109,6 +113,9 @@ class GraphRun:
                 chosen = [to for node in record["routed"]["by"] for to in await self.route(node, self.state)]
                 reroute(self.checkpoints, self.plan, chosen)
             await engine.run(self, max_steps, self.run.control)
+        except NodeFailed as error:
+            # Of nodes that fail at the same moment, LangGraph raises the error of any one.
+            raise self._first_failure or error from None
         except InvalidUpdateError as error:
             raise self._conflict() or error from None
         finally:

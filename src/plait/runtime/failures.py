@@ -1,11 +1,10 @@
 """What an error from a user's code may do to a run, and who may read it."""
 
 import asyncio
+import re
 import signal
-import sys
 import threading
 from contextlib import suppress
-from functools import reduce
 from types import TracebackType
 from typing import Any
 
@@ -13,8 +12,10 @@ from langgraph.errors import GraphBubbleUp
 
 from plait.errors import PlaitError, describe
 from plait.runtime.context import Unwind
+from plait.sessions.allowlist import name_of
 
 _MAX_ERROR_LENGTH = 2**20
+_SIMPLE = (int, float, bool, type(None))
 _OWNER = "_plait_private_to"
 
 
@@ -76,29 +77,56 @@ def _ctrl_c_raises() -> bool:
 
 
 def error_record(error: Exception) -> dict[str, Any]:
-    """An error as plain data: its classes, most specific first, its text, and its simple attributes."""
+    """An error as plain data: its classes, most specific first, its text, and its simple arguments and attributes."""
     error = cause_of(error)
-    plain = {name: it for name, it in vars(error).items() if type(it) in (str, int, float, bool, type(None))}
-    classes = [f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__[:-2]]
-    text = error.args[0] if isinstance(error, KeyError) and error.args else error
-    return {"classes": classes, "text": str(text)[:_MAX_ERROR_LENGTH], "attributes": plain}
+    text = str(error)[:_MAX_ERROR_LENGTH]
+    return {
+        "classes": [name_of(kind) for kind in type(error).__mro__[:-2]],
+        "text": text,
+        "args": list(error.args) if all(map(_is_simple, error.args)) else [text],
+        "attributes": {name: value for name, value in vars(error).items() if _is_simple(value)},
+    }
+
+
+def _is_simple(value: object) -> bool:
+    return len(value) <= _MAX_ERROR_LENGTH if type(value) is str else type(value) in _SIMPLE
 
 
 def recorded_error(record: dict[str, Any]) -> Exception:
-    """An error like the recorded one, of its most specific class that is loaded. Nothing is imported or called."""
-    for name in record["classes"]:
-        module, _, path = name.partition(":")
-        with suppress(KeyError, TypeError, AttributeError):
-            kind: Any = reduce(lambda owner, part: vars(owner)[part], path.split("."), sys.modules[module])
-            if isinstance(kind, type) and issubclass(kind, Exception):
-                builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-                error: Exception = builtin.__new__(kind)
-                error.args = (record["text"],)
-                vars(error).update(record["attributes"])
-                # A class that can't be shown without more of its attributes is passed over.
-                str(error)
+    """An error with the recorded one's name and text, of its most specific class that is loaded.
+
+    Nothing is imported, and no constructor but a built-in one is called.
+    """
+    names, text = record["classes"], record["text"]
+    for kind in filter(None, map(_loaded_error, names)):
+        with suppress(Exception):
+            if name_of(kind) == names[0] and str(error := _without_init(kind, record)) == text:
                 return error
-    return PlaitError(record["text"])
+        with suppress(Exception):
+            stand_in = type(re.split("[:.]", names[0])[-1], (kind,), {"__str__": lambda _: text})
+            return _without_init(stand_in, record)
+    return PlaitError(text)
+
+
+def _without_init(kind: type[Exception], record: dict[str, Any]) -> Exception:
+    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    error: Exception = builtin.__new__(kind, *record["args"])
+    error.args = tuple(record["args"])
+    vars(error).update(record["attributes"])
+    return error
+
+
+def _loaded_error(name: str) -> type[Exception] | None:
+    """The class of this name, also if a function defined it. A file is `__main__` only when it is run."""
+    kinds = [Exception]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    module, _, qualname = name.partition(":")
+    named = [kind for kind in kinds if kind.__qualname__ == qualname]
+    found = [kind for kind in named if kind.__module__ == module] or [
+        kind for kind in named if "__main__" in (module, kind.__module__) and kind.__module__ != __name__
+    ]
+    return found[-1] if found else None
 
 
 def mark_private(error: Exception, agent_id: str) -> None:

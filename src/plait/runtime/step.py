@@ -38,6 +38,10 @@ class Step(ABC, Generic[T]):
     # models, one that only reads may also act, where the recording has no result for it.
     runs_in_replay = False
     is_read_only = False
+    # Whether it calls a replay's stand-in for a server's tool, which refuses nothing that the server did.
+    is_stand_in = False
+    # How often `call` has been called. A middleware may call more than once.
+    calls = 0
     # The `seq` of the event that reports the call, by which its input can be looked up.
     start_seq: int | None = None
 
@@ -103,6 +107,7 @@ class Step(ABC, Generic[T]):
     async def call(self, *args: Any) -> Any:
         """`act`, provided that this process still has the session."""
         run = self.scope.run
+        self.calls += 1
         await run.log.calling(self, self.input(*args), self.scope.actor.speaker, self.start_seq)
         if self.has_effects:
             await run.writer.commit()

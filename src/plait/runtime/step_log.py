@@ -1,5 +1,6 @@
 """What a run tells of its steps as it takes them. By default they are recorded; a replay answers them instead."""
 
+from collections.abc import Collection
 from typing import Any, Protocol
 
 from plait.models import LlmRequest
@@ -16,6 +17,8 @@ class Call(Protocol):
     has_effects: bool
     runs_in_replay: bool
     is_read_only: bool
+    is_stand_in: bool
+    calls: int
 
     @property
     def path(self) -> str: ...
@@ -28,6 +31,8 @@ class StepLog:
     """Adds entries to the session's log, in the commit that has what they describe."""
 
     is_replay = False
+    # False in a replay with live models.
+    replays_models = False
 
     def __init__(self, writer: SessionWriter) -> None:
         self._writer = writer
@@ -45,13 +50,15 @@ class StepLog:
 
     async def calling(self, call: Call, given: Any, speaker: str, seq: int | None) -> None:
         """The step is about to act on `given`. `seq` is that of the event that reports a model's request."""
-        if self._writer.head.recorded:
-            if isinstance(given, LlmRequest):
-                tree = encode_request(given, speaker, self._writer.codec, self._writer.cache.lists)
-                self._add(path=call.path, kind=call.kind, input=tree, speaker=speaker, seq=seq)
-            else:
-                tree = call.codec.encode(given, "The step's input", bounded=False)
-                self._add(path=call.path, kind=call.kind, input=tree)
+        if not self._writer.head.recorded:
+            return
+        about: dict[str, Tree] = {"again": True} if call.calls > 1 else {}
+        if isinstance(given, LlmRequest):
+            tree = encode_request(given, speaker, self._writer.codec, self._writer.cache.lists)
+            about |= {"speaker": speaker, "seq": seq}
+        else:
+            tree = call.codec.encode(given, "The step's input", bounded=False)
+        self._add(path=call.path, kind=call.kind, input=tree, **about)
 
     def performed(self, call: Call) -> None:
         """The step has come to an end without an outcome from this log."""
@@ -76,14 +83,22 @@ class StepLog:
         """Whether a replay has a step at this place, or within it."""
         return False
 
+    def refusal_of(self, path: str) -> Exception | None:
+        """The error that kept a replayed node from beginning."""
+        return None
+
     def node_starting(self, path: str) -> None:
         pass
 
     def node_finishing(self, path: str, *, handled: bool) -> None:
         pass
 
-    def node_failed(self, path: str, error: dict[str, Any], *, handled: bool) -> None:
-        self._add(node=path, error=self._error(error), handled=handled)
+    async def node_failing(self, path: str, others: Collection[object]) -> None:
+        """The node is about to fail its graph, which cancels the `others` that are still at work."""
+
+    def node_failed(self, path: str, error: dict[str, Any], *, handled: bool, reported: bool = False) -> None:
+        """An attempt has failed. Its error is `handled` by the node's handler, `reported` by its graph, or neither."""
+        self._add(node=path, error=self._error(error), handled=handled, reported=reported)
 
     def timeout_of(self, path: str) -> Exception | None:
         """The error with which a replayed node ran out of time."""

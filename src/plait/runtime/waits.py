@@ -17,7 +17,8 @@ _LONGEST = timedelta.max.total_seconds()
 
 
 async def sleep(scope: Scope, duration: object) -> None:
-    await _Wait(scope, "sleep", clock.now() + _seconds(duration, "A sleep")).run()
+    seconds = _seconds(duration, "A sleep")
+    await _Wait(scope, "sleep", f"sleep for {seconds:.15g} seconds", clock.now() + seconds).run()
 
 
 async def sleep_until(scope: Scope, when: object) -> None:
@@ -27,14 +28,18 @@ async def sleep_until(scope: Scope, when: object) -> None:
         raise InvalidArgument(
             f"The time {when} has no zone, so it is not clear when that is. Give it a tzinfo, such as datetime.UTC."
         )
-    await _Wait(scope, "sleep", when.timestamp()).run()
+    # The time is left out of the input, since code often works it out from the present.
+    await _Wait(scope, "sleep", "sleep until a time", when.timestamp()).run()
 
 
 async def wait_for(scope: Scope, name: str, timeout: object, schema: Any) -> Any:
     check_id("A signal's name", name)
     checked = None if schema is None else Schema(schema).checked()
-    until = None if timeout is None else clock.now() + _seconds(timeout, "A timeout")
-    result = await _Wait(scope, f"signal {name}", until, name, checked).run()
+    until, about = None, f"wait for {name}"
+    if timeout is not None:
+        seconds = _seconds(timeout, "A timeout")
+        until, about = clock.now() + seconds, f"{about}, at most {seconds:.15g} seconds"
+    result = await _Wait(scope, f"signal {name}", about, until, name, checked).run()
     if "data" not in result:
         raise TimeoutError(f"The signal {name!r} did not come in time.")
     return checked.validate(result["data"]) if checked else result["data"]
@@ -57,12 +62,13 @@ class _Wait(Step[dict[str, Any]]):
         self,
         scope: Scope,
         series: str,
+        about: str,
         until: float | None,
         name: str | None = None,
         schema: Schema | None = None,
     ) -> None:
         super().__init__(scope, f"{series} {scope.count(series)}")
-        self._until, self._name, self._schema = until, name, schema
+        self._about, self._until, self._name, self._schema = about, until, name, schema
         self._taken: signals.Signal | None = None
 
     async def perform(self) -> dict[str, Any]:
@@ -74,7 +80,7 @@ class _Wait(Step[dict[str, Any]]):
         return await super().perform()
 
     def input(self, *args: Any) -> Any:
-        return self._name or "sleep"
+        return self._about
 
     async def act(self, *args: Any) -> dict[str, Any]:
         run = self.scope.run
