@@ -35,7 +35,7 @@ CONVERSATIONS = [
     ("trpc", 100, "flat"),
     *(("plait", turns, shape) for shape in ("flat", "nested", "llm") for turns in (100, 1000)),
 ]
-MAX_BYTES, MAX_GROWTH, MAX_SEND, MAX_MEMORY = 10, 3, 1.5, 1.1
+MAX_BYTES, MAX_GROWTH, MAX_SEND, MAX_MEMORY = 8, 3, 1.5, 1.1
 
 
 class Bench:

@@ -1,4 +1,7 @@
-"""Two conversations with the support desk. Each step is a `plait` command, in a process of its own."""
+"""Two conversations with the support desk. Each step is a `plait` command, in a process of its own.
+
+Give it a file's name to keep the recording of the first conversation there.
+"""
 
 import asyncio
 import os
@@ -68,6 +71,9 @@ def main() -> None:
             "4. The clerk's memory has its private note and the shared findings, but none of the advisor's notes.",
             *("memory", "list", "--user", "local", "--agent", "clerk"),
         )
+        recording = sys.argv[1] if sys.argv[1:] else str(Path(folder, "first.json"))
+        plait("5. The first conversation is saved.", "sessions", "export", "first", "--recording", recording)
+        plait("6. It is replayed with no model, and nothing is paid again.", "replay", AGENT, recording)
     print(f"\n== Done. Try a message of your own:\n$ {Path(sys.executable).with_name('plait')} run {AGENT}")
 
 

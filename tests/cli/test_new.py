@@ -9,7 +9,7 @@ def test_starter_passes_its_test_and_ruff_and_runs(plait, monkeypatch):
     assert "cd 'my shop'" in plait("new", "my shop").out
     monkeypatch.chdir("my shop")
     tested = subprocess.run([sys.executable, "-m", "unittest"], capture_output=True, text=True, check=True)
-    assert "Ran 1 test" in tested.stderr
+    assert "Ran 2 tests" in tested.stderr
     for args in (["check", "--select", "B,E,F,I,UP"], ["format", "--check"]):
         subprocess.run([sys.executable, "-m", "ruff", *args, "--isolated", "--no-cache"], check=True)
     with ModelServer(call("order_status", order_id="1002"), "It is being packed.") as server:

@@ -3,32 +3,16 @@ from datetime import timedelta
 
 import pytest
 
-from plait.agents import LlmAgent
 from plait.errors import RunFailed
-from plait.evals import Recording, replay
+from plait.evals import replay
 from plait.events import ModelExecutionMetadata
-from plait.graph import StateGraph, interrupt
+from plait.graph import END, Command, StateGraph, interrupt
+from plait.memory import MemoryStore
 from plait.middleware import Redact
-from plait.testing import Clock, ScriptedModel, tool_call
-from plait.tools import FunctionTool
-from tests.support.graphs import IDS, App, agent_of, chain, link
-
-
-def never(*_):
-    raise AssertionError("A replay called out.")
-
-
-def desk(replies=never, pay=never, instruction="Be kind."):
-    def refund(euros: int):
-        return pay(euros)
-
-    tools = [FunctionTool(refund, require_approval=True)]
-    return LlmAgent("desk", model=ScriptedModel(replies), instruction=instruction, tools=tools)
-
-
-async def recording_of(app, tmp_path):
-    (await Recording.of(app.service, app_name="app", **IDS)).save(tmp_path / "r.json")
-    return Recording.load(tmp_path / "r.json")
+from plait.runners import answer
+from plait.testing import Clock, tool_call
+from tests.evals.desks import desk, recording_of
+from tests.support.graphs import IDS, App, agent_of, chain, link, side_by_side
 
 
 @pytest.fixture
@@ -160,3 +144,98 @@ async def test_pruned_turns_are_named_and_a_replay_of_nothing_is_no_match(tmp_pa
     )
     await (app := App(chain(count), record=False)).run()
     assert not (await replay(app.runner.agent, await recording_of(app, tmp_path))).ok
+
+
+async def test_approval_that_is_no_longer_asked_for_is_found(tmp_path):
+    app = App(desk([tool_call("refund", euros=90), "Refunded."], str))
+    [asked] = (await app.send()).questions
+    await app.answer(asked, {"status": "approved"})
+    found = (await replay(desk(require_approval=False), await recording_of(app, tmp_path))).divergence
+    assert (found.path.rpartition("/")[2], found.what) == ("?approval", "The recorded interrupt is missing.")
+
+
+async def test_turn_of_many_runs_or_one_that_met_a_limit_ends_as_it_did(tmp_path):
+    async def loop(state):
+        if state["user_input"] == "ask" and interrupt("More?")["stop"]:
+            return Command(goto=END)
+        return Command(goto="loop")
+
+    app = App(graph := chain(loop), max_steps=3)
+    result = await app.run("ask")
+    for stop in [False] * 5 + [True]:
+        result = await app.run(answer({result.interrupts[0].id: {"stop": stop}}))
+    with pytest.raises(RunFailed, match="max_steps=3"):
+        await app.run("spin")
+    report = await replay(agent_of(graph), await recording_of(app, tmp_path), max_steps=3)
+    assert (report.ok, [result.status for result in report.results]) == (True, ["completed", "failed"])
+
+    app = App(desk([tool_call("refund", euros=9)], str, require_approval=False), max_tokens=1)
+    with pytest.raises(RunFailed, match="max_tokens=1"):
+        await app.run()
+    assert (await replay(desk(require_approval=False), await recording_of(app, tmp_path))).ok
+
+
+async def test_error_is_raised_again_with_its_class_text_and_attributes(tmp_path):
+    class Declined(Exception):
+        def __init__(self, code):
+            super().__init__(code)
+            self.code = code
+
+        def __str__(self):
+            return f"Declined with {self.args[0]}."
+
+    def decline():
+        raise Declined(51)
+
+    async def pay(state, ctx):
+        said = []
+        for action in decline, lambda: open(tmp_path / "none"), lambda: {}[7]:  # noqa: SIM115
+            try:
+                await ctx.once("pay", action)
+            except (Declined, FileNotFoundError, KeyError) as error:
+                said.append((type(error).__name__, str(error), error.args, getattr(error, "code", None)))
+        return {"last_response": repr(said)}
+
+    await (app := App(chain(pay))).run()
+    report = await replay(app.runner.agent, await recording_of(app, tmp_path))
+    assert report.ok, str(report)
+
+
+async def test_branch_beside_a_failure_gets_as_far_as_it_did(tmp_path):
+    finished = asyncio.Event()
+
+    def graph(last):
+        async def fail():
+            await finished.wait()
+            raise ValueError("Down.")
+
+        async def breaks(ctx):
+            await ctx.once("call", fail)
+
+        async def slow(ctx):
+            for name in ["step"] * 20 + [last]:
+                await ctx.once(name, lambda: 1)
+            finished.set()
+            return {"node_responses": {"slow": "done"}}
+
+        return side_by_side(StateGraph().add_node("breaks", breaks).add_node("slow", slow), "breaks", "slow")
+
+    with pytest.raises(RunFailed):
+        await (app := App(graph("last"))).run()
+    recording = await recording_of(app, tmp_path)
+    report = await replay(agent_of(graph("last")), recording)
+    assert (report.ok, report.results[0].state["node_responses"]) == (True, {"slow": "done"})
+    assert (await replay(agent_of(graph("other")), recording)).divergence.path == "/1/slow/&0:other"
+
+
+async def test_memory_that_is_passed_in_is_left_alone_even_by_what_is_no_step(tmp_path):
+    async def note(ctx):
+        await ctx.memory.as_langgraph_store().aput(("shared",), "home", {"town": "Bonn"})
+
+    async with (
+        MemoryStore(":memory:", embedder=None) as first,
+        MemoryStore(":memory:", embedder=None) as real,
+    ):
+        await (app := App(chain(note), memory=first)).run()
+        assert (await replay(app.runner.agent, await recording_of(app, tmp_path), memory=real)).ok
+        assert [len((await it.for_agent("flow", "u").list())["items"]) for it in (first, real)] == [1, 0]

@@ -181,14 +181,29 @@ async def test_model_that_tries_to_pay_fails_the_run(desk):
     assert desk.refunded() == []
 
 
-def run_demo():
-    return subprocess.run([sys.executable, DEMO], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+def run_python(*arguments):
+    return subprocess.run(
+        [sys.executable, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+
+
+# The command line, in a process that can import neither a model's runtime nor an SDK, nor start a server.
+WITHOUT_MODELS = """
+import sys
+sys.modules |= dict.fromkeys(["xllamacpp", "gguf", "huggingface_hub", "fastembed", "openai", "anthropic"])
+sys.executable = "/no/python"
+from plait.cli import main
+main()
+"""
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.usefixtures("chat_model_files", "embedding_model_files")
-def test_demo_runs_on_the_real_local_model_and_leaves_no_files(tmp_path):
-    demo = run_demo()
+def test_demo_runs_on_the_real_local_model_and_leaves_no_files_and_replays_without_it(
+    tmp_path, tmp_path_factory
+):
+    recording = tmp_path_factory.mktemp("kept") / "first.json"
+    demo = run_python(DEMO, recording)
     assert demo.returncode == 0, demo.stdout + demo.stderr
     assert "only for trying Plait out" in demo.stdout
     assert "We have refunded order 1042 (kettle, $49.00)." in demo.stdout
@@ -198,6 +213,10 @@ def test_demo_runs_on_the_real_local_model_and_leaves_no_files(tmp_path):
     assert "The customer's kettle is order 1042." in remembered
     assert "The customer was shown the help page" in remembered
     assert "I quoted" not in remembered
+    replayed = run_python("-c", WITHOUT_MODELS, "replay", agent.__file__, recording)
+    assert (replayed.returncode, replayed.stdout) == (0, f"{recording}\nTurns that match: 1.\n"), (
+        replayed.stderr
+    )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -205,7 +224,7 @@ def test_demo_stops_at_a_step_that_fails(monkeypatch):
     with ModelServer(default=Http(401)) as server:
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
-        demo = run_demo()
+        demo = run_python(DEMO)
     assert demo.returncode == 1
     assert "The demo stopped" in demo.stderr
     assert "== 2." not in demo.stdout

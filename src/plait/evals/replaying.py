@@ -140,7 +140,9 @@ async def _replay_turn(app: App, recording: Recording, playback: Playback) -> Ru
             playback.diverge(playback.failed_at or "/", _FAILS, _recorded_ending(turn), _ending(result))
         return result
     # A run that was stopped may have been about to fail, or to be blocked.
-    was_stopped = turn.status in _STOPPED and not turn.nodes.get(playback.failed_at or "", True)
+    was_stopped = turn.status in _STOPPED and not turn.nodes.get(
+        playback.node_at(playback.failed_at or ""), True
+    )
     if turn.status in (*_STOPPED, "paused", "waiting") and (result.status not in _ENDED_EARLY or was_stopped):
         result = replace(result, status=turn.status, text="", error=None)
     _compare_endings(playback, turn, result)
