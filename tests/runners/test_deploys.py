@@ -7,11 +7,13 @@ from datetime import date, timedelta
 from typing import Annotated, Literal
 
 import pytest
+from langgraph.types import Overwrite
 from pydantic import BaseModel, create_model
 
-from plait.errors import GraphError, ResumeError
+from plait.errors import Blocked, GraphError, ResumeError
 from plait.graph import GraphAgent, Send, State, StateGraph, append_list, interrupt
 from plait.memory import MemoryStore
+from plait.middleware import Middleware
 from plait.runners import answer
 from plait.sessions import InMemorySessionService
 from plait.storage.base import SessionKey
@@ -270,6 +272,10 @@ def schema(version):
         "spent": Annotated[int, operator.add],
         "log": Annotated[list[str], append_list],
     }
+    return state_with(**keys)
+
+
+def state_with(**keys):
     return type(State)("Shop", (State,), {"__annotations__": keys, "__module__": __name__}, total=False)
 
 
@@ -368,6 +374,130 @@ async def test_abandoned_turn_is_migrated_with_what_its_finished_nodes_wrote():
     await shop(1, service).run()
     result = await till(2, service, False).run(abandon=True)
     assert result.state["orders"] == [order(2, dollars) for dollars in (1, 1, 5)]
+
+
+@pytest.mark.parametrize("in_list", [False, True])
+async def test_object_in_a_send_or_a_once_is_migrated_like_one_in_the_state(in_list):
+    def app(version):
+        async def fill(state):
+            return {"order": [order(version, 1)] if in_list else order(version, 1)}
+
+        async def pay(item, ctx):
+            fees = await ctx.once("fees", lambda: [order(version, dollars) for dollars in range(40)])
+            interrupt("ok?")
+            return {"last_response": f"{item!r} {fees[3]!r} {fees[-1]!r}"}
+
+        def migrate(state, from_version):
+            for each in state["order"] if in_list else [state["order"]]:
+                each["cents"] = each.pop("total") * 100
+            return state
+
+        kind = type(order(version, 0))
+        graph = StateGraph(state_with(order=list[kind] if in_list else kind))
+        link(graph.add_node("fill", fill).add_node("pay", pay), "fill")
+        graph.add_conditional_edges("fill", lambda state: Send("pay", order(version, 2)))
+        return deploy(graph, service, version=version, migrate=migrate if version > 1 else None)
+
+    service = InMemorySessionService()
+    [question] = (await app(1).send()).questions
+    assert (await app(2).answer(question, {})).text == "Order(cents=200) Order(cents=300) Order(cents=3900)"
+
+
+def keep_larger(current, update):
+    return max(current or 0, update)
+
+
+@pytest.mark.parametrize(
+    ("reducer", "first", "beside", "expected"),
+    [
+        (operator.add, 2, 3, 500),
+        (operator.add, 2, Overwrite(3), 300),
+        (keep_larger, 5, 3, 500),
+        (keep_larger, 2, 3, 300),
+        (None, 2, 3, 300),
+    ],
+)
+@pytest.mark.parametrize("new_key", ["dollars", "cents"])
+async def test_finished_nodes_update_merges_as_it_would_have(reducer, first, beside, expected, new_key):
+    def app(key, **options):
+        async def start(state):
+            return {key: first}
+
+        async def side(state):
+            return {key: beside}
+
+        async def ask(state):
+            interrupt("ok?")
+
+        graph = StateGraph(state_with(**{key: Annotated[int, reducer] if reducer else int}))
+        link(graph.add_node("start", start).add_node("side", side).add_node("ask", ask), "start", "side")
+        return deploy(graph.add_edge("start", "ask"), service, **options)
+
+    def migrate(state, from_version):
+        state[new_key] = state.pop("dollars") * 100
+        return state
+
+    service = InMemorySessionService()
+    [question] = (await app("dollars").send()).questions
+    result = await app(new_key, version=2, migrate=migrate).run(answer({question.id: {}}))
+    assert result.state[new_key] == expected
+
+
+async def test_migrate_may_edit_the_history():
+    def migrate(state, from_version):
+        state["messages"][0]["parts"][0]["text"] = "[removed]"
+        return state
+
+    old = App(graph := link(StateGraph().add_llm_node("bot", ScriptedModel(["a", "b"])), "bot"))
+    await old.run("secret")
+    result = await deploy(graph, old.service, version=2, migrate=migrate).run()
+    assert [message.get_text() for message in result.state["messages"]] == ["[removed]", "a", "hi", "b"]
+
+
+async def test_stalled_run_that_the_new_version_refuses_is_left_for_the_old_one():
+    reached = asyncio.Event()
+
+    async def work(state):
+        if not reached.is_set():
+            reached.set()
+            await asyncio.Event().wait()
+
+    old = App(link(StateGraph().add_node("work", work), "work"))
+    running = asyncio.create_task(old.run())
+    await reached.wait()
+    await old.runner.drain(0)
+    await running
+    new = deploy(link(StateGraph().add_node("other", work), "other"), old.service, version=2)
+    assert await new.runner.run_due() == []
+    assert "node 'work', where it stopped, is gone" in (await new.session()).error
+    assert (await old.resume()).finished == ["work"]
+
+
+async def test_turn_whose_nested_state_cannot_be_migrated_can_be_abandoned():
+    def app(**options):
+        agent = GraphAgent("inner", graph=in_a_row(0, []).compile(**options))
+        return App(link(StateGraph(Logged).add_agent_node("n", agent), "n"), service)
+
+    service = InMemorySessionService()
+    await app().run()
+    broken = app(version=2, migrate=lambda state, _: None)
+    with pytest.raises(ResumeError, match="in the nested graph"):
+        await broken.resume()
+    assert (await broken.run(abandon=True)).status == "paused"
+
+
+async def test_blocked_message_leaves_a_paused_run_whole_in_a_new_version():
+    class Guard(Middleware):
+        async def on_input(self, ctx, message):
+            raise Blocked("No.")
+
+    service = InMemorySessionService()
+    result = await shop(1, service).run()
+    new = shop(2, service, nested_has_version=False)
+    assert (await App(new.runner.agent, service, middleware=[Guard()]).run(abandon=True)).status == "blocked"
+    for _ in range(2):
+        result = await new.run(answer({result.interrupts[0].id: {}}))
+    assert result.state["orders"] == [order(2, dollars) for dollars in (1, 1, 2, 3, 5)]
 
 
 BAD = {

@@ -65,11 +65,13 @@ class RootRun:
     def state(self) -> dict[str, Any]:
         return Snapshot(self._checkpoints.state or self._last_state, self._schema.growing)
 
-    async def load_state(self) -> None:
+    async def load_state(self, *, keeps_turn: bool = False) -> None:
         await self._writer.load_journal()
         if self._writer.head.journaled and (record := await self._checkpoints.latest()):
             # The turn before did not end. After a crash, nobody has added what was done in its last step.
-            self._checkpoints.go_to(self._upgrader.upgrade_turn(self._checkpoints, record))
+            self._checkpoints.go_to(
+                self._upgrader.upgrade_turn(self._checkpoints, record, goes_on=keeps_turn)
+            )
             self.apply_unfinished_step(with_messages=True)
         else:
             await self._upgrader.upgrade_state(self._checkpoints)

@@ -25,8 +25,8 @@ class Execution(Protocol):
     def state(self) -> dict[str, Any]:
         """A copy of the state as of the last step."""
 
-    async def load_state(self) -> None:
-        """Load the state that the last turn left, for `begin_turn`."""
+    async def load_state(self, *, keeps_turn: bool = False) -> None:
+        """Load the state that the last turn left, for `begin_turn`. With `keeps_turn`, that turn may still go on."""
 
     def begin_turn(self, message: Content) -> None: ...
 

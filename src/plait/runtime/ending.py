@@ -64,8 +64,9 @@ def end_turn(writer: SessionWriter) -> None:
 async def block_input(writer: SessionWriter, execution: Execution, submission: Submission) -> Ending:
     """Store only the reply to a blocked message. A turn that is paused or stalled stays as it is."""
     head, turn = writer.head, submission.invocation_id or new_id()
-    await execution.load_state()
-    if not (head.questions or writer.row.status == "running"):
+    keeps_turn = bool(head.questions) or writer.row.status == "running"
+    await execution.load_state(keeps_turn=keeps_turn)
+    if not keeps_turn:
         head.begin_turn(turn)
         writer.clear_journal()
         writer.set_status("blocked")

@@ -17,9 +17,10 @@ from plait.graph.plan import Migrate
 from plait.graph.schema import BUILT_IN, StateSchema
 from plait.sessions.allowlist import Allowlist, classes_in
 from plait.sessions.blobs import Tag, Tree
-from plait.sessions.codec import Codec
+from plait.sessions.codec import Codec, UnknownObject
 from plait.sessions.head import is_state_key
 from plait.sessions.keys import STATE_KEY_MESSAGES
+from plait.sessions.objects import ClassChanged
 
 StoredWrite = tuple[str, Tree]
 
@@ -85,6 +86,35 @@ class Migration:
             added = self._new.keys() - self._old.keys() - self._schema.reducers.keys()
             migrated += [(key, tree) for key, tree in self.state().items() if key in added]
         return migrated
+
+    def mend(self, tree: Tree) -> Tree:
+        """Return a tree from outside the state, with each object migrated that no longer fits its class."""
+        with suppress(ClassChanged):
+            # A chunk can be decoded only as a part of a list.
+            self._codec.decode([Tag.LIST, tree])
+            return tree
+        if type(tree) is dict:
+            return {key: self.mend(item) for key, item in tree.items()}
+        if tree[0] in (Tag.BLOB, Tag.CHUNK):
+            return [tree[0], self._codec.blobs.add(self.mend(self._codec.blobs.trees[tree[1]]))]
+        # If this fails, the object stays as it is, and a resume is refused for it. A new turn doesn't need it.
+        with suppress(Exception):
+            if tree[0] == Tag.RECORD and (migrated := self._object(tree)):
+                return migrated
+        return [tree[0], *map(self.mend, tree[1:])]
+
+    def _object(self, tree: Tree) -> Tree:
+        """Migrate an object in the place of one of its class in the state. `None` if the state has none."""
+        for key, value in self._old.items():
+            in_list = type(value) is list and bool(value)
+            like = value[0] if in_list else value
+            if isinstance(like, UnknownObject) and like.stored[1] == tree[1] and key in self._schema.hints:
+                given = self._plain(tree)
+                new = self._call(self._old | {key: [given] if in_list else given}).get(key)
+                if new and (not in_list or (type(new) is list and len(new) == 1)):
+                    migrated = self._tree(key, new, {})
+                    return migrated[1] if in_list else migrated
+        return None
 
     def _advance(self, writes: list[StoredWrite]) -> list[StoredWrite]:
         migrated = [write for write in writes if write[0] in BUILT_IN]

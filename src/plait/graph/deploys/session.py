@@ -41,12 +41,16 @@ class Upgrader:
             head.state = self._upgrade(checkpoints).state(head.state, head.graph_version)
         head.graph_version, head.renames = version, self._digest
 
-    def upgrade_turn(self, checkpoints: Checkpoints, record: Record) -> Record:
+    def upgrade_turn(self, checkpoints: Checkpoints, record: Record, *, goes_on: bool = True) -> Record:
         """Upgrade an unfinished turn, whose journal is loaded, and return its checkpoint.
 
+        Unless the turn `goes_on`, its nested graphs are about to be dropped, and must not get it refused.
         This never waits, or a renewal of the lease might commit half of it.
         """
-        record = _upgrade_graph(self._graph, self._upgrade(checkpoints), checkpoints, record)
+        upgrade = self._upgrade(checkpoints)
+        record = (
+            _upgrade_graph(self._graph, upgrade, checkpoints, record) if goes_on else upgrade.step(record)
+        )
         head = checkpoints.writer.head
         head.graph_version, head.renames = self._graph._plan.version, self._digest
         return record
@@ -63,7 +67,7 @@ def _upgrade_graph(
     record = upgrade.step(record)
     for at, tree in nested_checkpoints(writer.journal, record, path).items():
         agent = None
-        # A resume is refused for that later, but a new turn may abandon the run.
+        # `check_resumable` reports that.
         with suppress(GraphChanged):
             agent = agent_at(graph, writer.journal, path, at)
         if isinstance(agent, GraphAgent):

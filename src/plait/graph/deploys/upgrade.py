@@ -14,12 +14,13 @@ from plait.errors import describe
 from plait.graph import node_result
 from plait.graph.deploys.migration import Migration, StoredWrite
 from plait.graph.deploys.renames import Renames
-from plait.graph.engine.checkpoints import Checkpoints
+from plait.graph.engine.checkpoints import NESTED, Checkpoints
 from plait.graph.node_result import NodeResult
 from plait.graph.nodes.function import FunctionNode
 from plait.graph.plan import Plan
 from plait.graph.schema import WRITES
 from plait.runtime.opening import NewerVersion, Postponed
+from plait.runtime.run import enclosing
 from plait.sessions.blobs import Tag, Tree
 from plait.sessions.head import OpenInterrupt, state_only
 from plait.sessions.journal import UNFINISHED
@@ -62,6 +63,7 @@ class Upgrade:
             if migration:
                 record = self._migrated(record, migration)
                 self._migrate_results(step_path, migration)
+                self._mend_steps(step_path, migration)
         if self._renames:
             self._rename_step(record, step_path)
             record = self._renames.header(record)
@@ -128,11 +130,20 @@ class Upgrade:
             self._codec.decode(changes)
             self._writer.journal.put(step_path, key, tree | changes)
 
+    def _mend_steps(self, step_path: str, migration: Migration) -> None:
+        """Mend the results of the unfinished nodes' steps, such as `ctx.once`. Nested graphs mend their own."""
+        journal = self._writer.journal
+        entries = [entry for entry in journal if entry[0].startswith(f"{step_path}/")]
+        nested = {at for at, key, _ in entries if key == NESTED}
+        for at, key, tree in entries:
+            if nested.isdisjoint(enclosing(at)) and (mended := migration.mend(tree)) is not tree:
+                journal.put(at, key, mended)
+
     def _migrate_targets(self, tree: Tree, migration: Migration) -> Tree:
         def migrated(to: Tree) -> Tree:
-            if type(to) is not list or to[0] != Tag.SEND or type(to[2]) is not dict:
-                return to
-            return [*to[:2], migration.send_arg(to[2], self._hints_of(to[1])), *to[3:]]
+            if type(to) is list and to[0] == Tag.SEND and type(to[2]) is dict:
+                to = [*to[:2], migration.send_arg(to[2], self._hints_of(to[1])), *to[3:]]
+            return migration.mend(to)
 
         return [Tag.LIST, *map(migrated, self._items(tree))]
 
