@@ -38,6 +38,7 @@ MADE_BY_PLAIT = {
     "CompiledStateGraph",
     "EventWriter",
     "FleetRun",
+    "NodeRun",
     "InvocationContext",
     "Recording",
     "SessionService",

@@ -25,6 +25,7 @@ from plait.cli import (
     sessions,
     worker,
 )
+from plait.cli.evals import evaluate
 from plait.cli.loading import load_env
 
 __all__ = ["main"]
@@ -42,6 +43,7 @@ app.command()(check.check)
 app.command()(replay.replay)
 app.command()(graph.graph)
 app.command()(new.new)
+app.command("eval")(evaluate)
 app.command()(erase.erase_user)
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(schedules.app, name="schedules")

@@ -12,6 +12,7 @@ from plait.cli.stores import LazyMemory
 if TYPE_CHECKING:
     from plait.agents import BaseAgent
     from plait.memory import MemoryStore
+    from plait.models import Model
     from plait.runners import Runner, RunnerOptions
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class AgentFile:
 
     agent: "BaseAgent"
     options: "RunnerOptions"
+    judge: "Model | None" = None
 
     def runner(
         self,

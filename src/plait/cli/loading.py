@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_NAME = "root_agent"
 OPTIONS_NAME = "runner_options"
+JUDGE_NAME = "judge_model"
 _FILE_IN_FOLDER = "agent.py"
 
 
@@ -75,7 +76,8 @@ def load_agent_file(target: str) -> AgentFile:
         note(
             f"{file} changed the working folder, so relative database paths start at {Path.cwd()}.", "yellow"
         )
-    return AgentFile(found, _checked_options(getattr(module, OPTIONS_NAME, {}), file))
+    options = _checked_options(getattr(module, OPTIONS_NAME, {}), file)
+    return AgentFile(found, options, getattr(module, JUDGE_NAME, None))
 
 
 def _checked_options(given: object, file: Path) -> "RunnerOptions":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from plait.evals.differences import Comparer
 from plait.evals.format import RecordedStep, Turn, parent
 from plait.evals.values import Json
+from plait.events import Event
 from plait.runtime.run import enclosing, is_within
 
 NOTHING = "(nothing)"
@@ -44,6 +45,7 @@ class Playback:
         self.steps = {step.path: step for step in turn.steps}
         self.places = {place for path in self.steps for place in enclosing(path)}
         self.divergence: Divergence | None = None
+        self.events: list[Event] = []
         # The recorded steps and nodes that the replay has come to, and the steps whose inside it left out.
         self.reached: set[str] = set()
         self.skipped: set[str] = set()

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -17,6 +17,7 @@ from plait.evals.playback import LOOK_SECONDS, MAX_IDLE_LOOKS, NOTHING, Divergen
 from plait.evals.playback_log import MessageCache, PlaybackLog, name_of
 from plait.evals.recording import Recording
 from plait.evals.values import Json, dump, load
+from plait.events import Event
 from plait.runners import Runner, RunResult
 from plait.runners.runner import app_of
 from plait.runtime.app import App
@@ -45,6 +46,8 @@ class ReplayReport:
     skipped: dict[int, str]
     # How many turns had something to compare.
     compared: int
+    # The events of those turns, but for pieces of streamed text.
+    events: list[Event] = field(repr=False)
 
     @property
     def ok(self) -> bool:
@@ -95,6 +98,7 @@ async def replay(
     if not live_models:
         options, memory = options | _NO_LIMITS, None
     results: list[RunResult] = []
+    events: list[Event] = []
     divergence, compared = None, 0
     messages: MessageCache = {}
     async with AsyncExitStack() as stack:
@@ -113,10 +117,11 @@ async def replay(
                 stack.push_async_callback(memory.close)
             runner.memory = memory if turn.has_memory else None
             results.append(await _replay_turn(app, recording, playback))
+            events += playback.events
             compared += bool(turn.nodes)
             if divergence := playback.divergence:
                 break
-    return ReplayReport(results, divergence, recording.skipped, compared)
+    return ReplayReport(results, divergence, recording.skipped, compared, events)
 
 
 async def _replay_turn(app: App, recording: Recording, playback: Playback) -> RunResult:
@@ -154,8 +159,9 @@ async def _run(driver: Driver, playback: Playback) -> RunResult:
     try:
         with suppress(RunFailed):
             async with aclosing(driver.events()) as events:
-                async for _ in events:
-                    pass
+                async for event in events:
+                    if not event.partial:
+                        playback.events.append(event)
     finally:
         watching.cancel()
     assert driver.result is not None
