@@ -119,7 +119,13 @@ async def trial(url, count, rng, folder, seconds_between_kills=1.5):
                 counts["given up"] += 1
 
     async def reaches(total):
-        while len(sink.lines) < total or len({line.partition(",")[0] for line in sink.lines}) < total:
+        """Wait until this many have taken effect. A slow machine is no failure, and two minutes with none is."""
+        count_before, since = 0, time.monotonic()
+        while len(done := {json.loads(line)[0] for line in sink.lines}) < total:
+            if len(done) > count_before:
+                count_before, since = len(done), time.monotonic()
+            missing = (item for n in range(count) for kind in KINDS if (item := f"{kind}-{n}") not in done)
+            assert time.monotonic() - since < 120, f"No effect came for {list(missing)[:20]}"
             await asyncio.sleep(0.2)
 
     async def is_quiet():
@@ -138,13 +144,10 @@ async def trial(url, count, rng, folder, seconds_between_kills=1.5):
         async with sessions, asyncio.TaskGroup() as tasks:
             killing = tasks.create_task(kill_at_random())
             for number in range(count):
-                async with asyncio.timeout(120):
-                    await reaches(len(KINDS) * number - MAX_OUTSTANDING if number % GROUP == 0 else 0)
-                    await asyncio.gather(
-                        *(getattr(sender, kind)(f"{kind}-{number}", number) for kind in KINDS)
-                    )
-            async with asyncio.timeout(120):
-                await reaches(len(KINDS) * count)
+                if number % GROUP == 0:
+                    await reaches(len(KINDS) * number - MAX_OUTSTANDING)
+                await asyncio.gather(*(getattr(sender, kind)(f"{kind}-{number}", number) for kind in KINDS))
+            await reaches(len(KINDS) * count)
             await until(is_quiet)
             killing.cancel()
     return counts | check([json.loads(line) for line in sink.lines], count)
