@@ -11,7 +11,7 @@ from plait.memory import MemoryStore
 from tests.evals.conversations import KEY, Rigged, converse, opened
 from tests.evals.random_graphs import Builder
 
-SEEDS = range(*map(int, os.environ.get("PLAIT_REPLAY_SEEDS", "0:12").split(":")))
+SEEDS = range(*map(int, os.environ.get("PLAIT_REPLAY_SEEDS", "0:13").split(":")))
 CHANGES = 3
 
 
