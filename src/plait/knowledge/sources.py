@@ -69,6 +69,8 @@ class _Memory:
             self._namespace = ",".join(names)
 
     async def search(self, query: str, top_k: int, user_id: str | None) -> list[Passage]:
+        from plait.memory.documents.chunking import page_of
+
         hits = await self._store.unbound(user_id).search(query, top_k, self._namespace, self._tags)
         return [
             Passage(
@@ -77,6 +79,7 @@ class _Memory:
                 metadata={
                     "source": hit["source"] or f"memory:{hit['id']}",
                     "line": hit["line"],
+                    "page": page_of(hit["source"], hit["title"]),
                     "title": hit["title"],
                     "tags": hit["tags"],
                     "namespace": hit["namespace"],

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from plait.errors import InvalidArgument
 from plait.memory.documents.chunking import MAX_CHUNK, chunks
+from plait.memory.documents.text import read
 
 GUIDE = """\
 Read this first.
@@ -27,17 +28,11 @@ Nine to five.
 ## Still to write
 """
 CHUNKS = [
-    (None, "Read this first.", 1),
+    ("guide", "Read this first.", 1),
     ("Café guide > Refunds", "## Refunds\nThey take five days – “always”.\n\n```sh\n# not a heading\n```", 5),
     ("Café guide > Opening hours", "Opening hours\n-------------\nNine to five.", 12),
     ("Café guide > Still to write", "## Still to write", 16),
 ]
-
-
-@pytest.fixture
-def notes(tmp_path):
-    (tmp_path / "notes/deep").mkdir(parents=True)
-    return tmp_path / "notes"
 
 
 async def stored(memory, *fields):
@@ -71,12 +66,11 @@ async def test_file_gives_the_same_chunks_however_it_was_saved(quick, notes, dat
     [
         ("---\n# comment\ntitle: Guide\ntags: [shop, 2024, no]\n---\n", ["shop", "2024", "no"]),
         ("---\ntags: a, b\n...\n", ["a", "b"]),
-        ("---\ntitle: not: yaml\n---\n", []),
         ("---\n---\n", []),
         ('+++\ntitle = "Guide"\n+++\n', []),
     ],
 )
-async def test_front_matter_gives_tags_and_no_text(quick, notes, front, tags):
+async def test_front_matter_of_only_names_and_tags_gives_no_text(quick, notes, front, tags):
     (notes / "guide.md").write_text(front + GUIDE)
     await quick.index(notes)
     expected = [(title, text, line + front.count("\n"), tags) for title, text, line in CHUNKS]
@@ -85,7 +79,7 @@ async def test_front_matter_gives_tags_and_no_text(quick, notes, front, tags):
 
 @given(st.lists(st.sampled_from(["# a", "## b", "```", "", "text", "===", "word " * 200, "字" * 1500])))
 def test_chunks_are_small_point_at_their_line_and_lose_no_text(lines):
-    found = chunks("\n".join(lines), markdown=True)
+    found = chunks(read("\n".join(lines), is_markdown=True))
     for chunk in found:
         assert 0 < len(chunk.content) <= MAX_CHUNK
         assert chunk.content.split("\n")[0] in lines[chunk.line - 1]
@@ -111,7 +105,7 @@ async def test_only_what_changed_is_redone_and_nothing_stale_is_left(store, embe
     (notes / "c.md").unlink()
     assert counts(await store.index(notes)) == (1, 2, 2)
     hits = await store.search("anything")
-    assert embedder.seen == ["One\n# One\nchanged\ntext"]
+    assert embedder.seen == ["a > One\n# One\nchanged\ntext", "moved\n# gamma\n# delta"]
     assert sorted((Path(hit["source"]).name, hit["line"], hit["content"]) for hit in hits) == [
         ("a.md", 1, "# One\nchanged\ntext"),
         ("a.md", 4, "# Two\nbeta"),

@@ -3,25 +3,23 @@
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 from pathlib import Path
 
-from plait.decoding import decode
 from plait.errors import InvalidArgument
 from plait.memory import checks
 from plait.memory.backends.base import Connection
-from plait.memory.documents.chunking import Chunk, chunks
+from plait.memory.documents.chunking import Chunk, chunks, page_of
+from plait.memory.documents.document import Document, Unreadable
+from plait.memory.documents.reading import SUFFIXES, read
 from plait.memory.engine import Engine
-from plait.memory.export import markdown
 from plait.memory.results import IndexReport, Skipped
 from plait.memory.scope import Caller, agent_of
 from plait.memory.tables import entries
 from plait.memory.tables.entries import Record
 
-MAX_FILE_BYTES = 10 * 2**20
-MARKDOWN = (".md", ".markdown", ".mdx")
-PLAIN = (".txt", ".text", ".rst")
+_PAGES_SHOWN = 20
 
 
 class Indexer:
@@ -36,11 +34,12 @@ class Indexer:
         self._force_unsafe = force_unsafe
         self._report = IndexReport(files=0, added=0, unchanged=0, removed=0, skipped=[])
         self._vanished: list[str] = []
-        # The chunks of files that are gone, by their text. A file that moved takes them over.
+        # The chunks of files that are gone, by their content. A file that moved takes them over.
         self._orphans: dict[str, list[Record]] = {}
+        self._root: Path | None = None
 
     def scan(self, path: Path, recursive: bool) -> list[Path]:
-        root = Path(os.path.realpath(path))
+        root = self._root = Path(os.path.realpath(path))
         name = checks.text(str(root), "The path", checks.MAX_PATH)
         folder = name.rstrip(os.sep) + os.sep
         with self._engine.backend.read() as db:
@@ -50,7 +49,7 @@ class Indexer:
         sources = {str(record.source) for record in stored}
         self._vanished = [source for source in sources if _is_gone(source) or _is_behind_link(source, root)]
         gone = set(self._vanished)
-        self._orphans = _by_text(record for record in stored if record.source in gone)
+        self._orphans = _by_content(record for record in stored if record.source in gone)
         if _is_gone(name) and not os.path.isdir(root):
             if not stored:
                 raise InvalidArgument(f"There is no file or folder '{path}' to index.")
@@ -60,17 +59,21 @@ class Indexer:
     def index(self, file: Path) -> None:
         try:
             source = checks.text(str(file), "Its path", checks.MAX_PATH)
-            found = self._read(file)
+            document = read(file, named_alone=file == self._root)
+            self._check_credentials(document)
         except OSError as error:
             # Its old chunks stay, since the error may be temporary.
             self._skip(file, f"It can't be read: {error.strerror}.")
+        except Unreadable as error:
+            self._skip(file, str(error))
         except InvalidArgument as error:
             self._skip(file, str(error))
             if not checks.UNSTORABLE.search(str(file)):
                 self._reconcile(str(file), [])
         else:
             self._report["files"] += 1
-            self._reconcile(source, found)
+            self._reconcile(source, chunks(document), document.unread_pages)
+            self._report_unread(file, document.unread_pages)
 
     def finish(self) -> IndexReport:
         for source in self._vanished:
@@ -86,32 +89,34 @@ class Indexer:
             subfolders[:] = sorted(
                 name for name in subfolders if recursive and name[0] != "." and name != "node_modules"
             )
-            for path in (Path(folder, name) for name in [*subfolders, *sorted(names)] if name[0] != "."):
+            for path in (
+                Path(folder, name) for name in [*subfolders, *sorted(names)] if not _is_hidden(name)
+            ):
                 if os.path.islink(path) and not Path(os.path.realpath(path)).is_relative_to(root):
                     self._skip(path, "It is a link that leads out of the folder.")
                 elif path.name in subfolders:
                     continue
-                elif path.suffix.lower() in MARKDOWN + PLAIN:
+                elif path.suffix.lower() in SUFFIXES:
                     files.append(path)
                 else:
-                    self._skip(path, "Its name is not that of a Markdown or text file.")
+                    self._skip(path, "Its name is not that of a PDF, DOCX, HTML, Markdown or text file.")
         return files
 
-    def _read(self, file: Path) -> list[Chunk]:
-        status = file.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise InvalidArgument("It is not a regular file.")
-        if status.st_size > MAX_FILE_BYTES:
-            raise InvalidArgument(f"It is larger than the limit of {MAX_FILE_BYTES // 2**20} MB.")
-        text = decode(file.read_bytes())
-        if markdown.is_export(text):
-            raise InvalidArgument("It is an export, which may hold private entries. Import it instead.")
-        if not text.strip():
-            return []
-        checks.safe_text(text, "It", self._force_unsafe, MAX_FILE_BYTES)
-        return chunks(text, markdown=file.suffix.lower() not in PLAIN)
+    def _check_credentials(self, document: Document) -> None:
+        texts = [*document.names, document.preface, *document.tags, *(part.text for part in document.parts)]
+        text = checks.UNSTORABLE.sub("", "\n".join(texts))
+        if text.strip():
+            checks.safe_text(text, "It", self._force_unsafe, len(text))
 
-    def _reconcile(self, source: str, found: list[Chunk]) -> None:
+    def _report_unread(self, file: Path, causes: dict[int, str]) -> None:
+        for cause in dict.fromkeys(causes.values()):
+            pages = [str(page) for page in causes if causes[page] == cause]
+            shown = ", ".join(pages[:_PAGES_SHOWN]) + (" and more" if pages[_PAGES_SHOWN:] else "")
+            subject = f"pages {shown} have" if pages[1:] else f"page {shown} has"
+            self._skip(file, f"The rest was indexed, but {subject} {cause}.")
+
+    def _reconcile(self, source: str, found: list[Chunk], unread_pages: Container[int | None] = ()) -> None:
+        """Make a file's entries match its chunks. One whose content is still there keeps its id."""
         wanted = [
             Record(
                 user_id=self._caller.user,
@@ -128,46 +133,53 @@ class Indexer:
             self._report["unchanged"] += len(wanted)
             return
         if not stored:
-            copies = self._moved_candidates[_texts(wanted)]
+            copies = self._moved_candidates[_contents(wanted)]
             for record in copies.pop() if copies else ():
-                self._orphans.setdefault(record.text, []).append(record)
-        known = _by_text(stored)
-        texts = [r.text for r in wanted if r.text not in known and not self._orphans.get(r.text)]
+                self._orphans.setdefault(record.content, []).append(record)
+        orphans = [old for content in set(_contents(wanted)) for old in self._orphans.get(content, ())]
+        known = {record.text for record in (*stored, *orphans)}
+        texts = [record.text for record in wanted if record.text not in known]
         vectors = dict(zip(texts, self._engine.embed(texts), strict=True))
         with self._engine.write_transaction(self._caller.user) as db:
             # Read again under the lock: another process may be indexing the same folder.
-            spare = _by_text(self._stored(db, "e.source = ?", source))
-            for record in wanted:
-                old = spare[record.text].pop(0) if spare[record.text] else self._claim_orphan(db, record.text)
+            spare = _by_content(self._stored(db, "e.source = ?", source))
+            # Chunks whose title is unchanged too choose first, so that they keep their vectors.
+            for record in sorted(wanted, key=lambda record: record.text not in known):
+                old = _take(spare, record) or self._claim_orphan(db, record)
                 if old is None:
                     entries.insert(db, record, vectors.get(record.text))
                 elif _state(old) != _state(record):
-                    place = {"source": source, "line": record.line, "tags": record.tags}
-                    entries.rewrite(db, old, None, **place)
+                    place = {
+                        "source": source,
+                        "title": record.title,
+                        "line": record.line,
+                        "tags": record.tags,
+                    }
+                    entries.rewrite(db, old, vectors.get(record.text), **place)
                 self._report["unchanged" if old else "added"] += 1
             for old in (record for records in spare.values() for record in records):
-                self._report["removed"] += entries.remove(db, old.bucket, "seq = ?", old.seq)
+                if page_of(source, old.title) not in unread_pages:
+                    self._report["removed"] += entries.remove(db, old.bucket, "seq = ?", old.seq)
 
     @cached_property
     def _moved_candidates(self) -> dict[tuple[str, ...], list[list[Record]]]:
-        """The chunks of missing files that were indexed from outside this path, keyed by each file's texts.
+        """The chunks of missing files that were indexed from outside this path, keyed by their contents.
 
-        Such a file may exist on another machine, so only a new file with the same texts counts as its move.
+        Such a file may exist on another machine, so only a new file with the same contents counts as its move.
         """
         files = defaultdict(list)
         with self._engine.backend.read() as db:
             sources = set(entries.sources(db, self._caller.user, self._namespace)) - set(self._vanished)
             for source in filter(_is_gone, sorted(sources)):
                 records = self._stored(db, "e.source = ?", source)
-                files[_texts(records)].append(records)
+                files[_contents(records)].append(records)
         return files
 
-    def _claim_orphan(self, db: Connection, text: str) -> Record | None:
-        if not self._orphans.get(text):
+    def _claim_orphan(self, db: Connection, wanted: Record) -> Record | None:
+        if not (orphan := _take(self._orphans, wanted)):
             return None
-        orphan = self._orphans[text].pop(0)
         current = self._stored(db, "e.seq = ? AND e.source = ?", orphan.seq, orphan.source)
-        return next((record for record in current if record.text == text), None)
+        return next((record for record in current if record.content == wanted.content), None)
 
     def _stored(self, db: Connection, where: str, *parameters: object) -> list[Record]:
         return entries.in_bucket(db, self._caller.user, self._namespace, where, *parameters)
@@ -180,15 +192,27 @@ def _state(record: Record) -> tuple[int, str, str | None, list[str]]:
     return record.line or 0, record.text, record.source, record.tags
 
 
-def _texts(records: Iterable[Record]) -> tuple[str, ...]:
-    return tuple(sorted(record.text for record in records))
+def _contents(records: Iterable[Record]) -> tuple[str, ...]:
+    return tuple(sorted(record.content for record in records))
 
 
-def _by_text(records: Iterable[Record]) -> dict[str, list[Record]]:
+def _by_content(records: Iterable[Record]) -> dict[str, list[Record]]:
     groups = defaultdict(list)
     for record in sorted(records, key=_state):
-        groups[record.text].append(record)
+        groups[record.content].append(record)
     return groups
+
+
+def _take(groups: dict[str, list[Record]], wanted: Record) -> Record | None:
+    """Remove and return an entry with the wanted content, and with its title too if there is one."""
+    if not (group := groups.get(wanted.content)):
+        return None
+    return group.pop(next((n for n, record in enumerate(group) if record.title == wanted.title), 0))
+
+
+def _is_hidden(name: str) -> bool:
+    # Word keeps a hidden "~$" file beside a document that is open.
+    return name.startswith(".") or (name.startswith("~$") and name.endswith(".docx"))
 
 
 def _is_gone(path: str) -> bool:
