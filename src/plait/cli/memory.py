@@ -152,7 +152,7 @@ def owners(
 
 @app.command()
 def index(
-    path: Annotated[Path, typer.Argument(help="A folder of Markdown and text files, or one file.")],
+    path: Annotated[Path, typer.Argument(help="A folder of notes and documents, or one file.")],
     recursive: Annotated[bool, typer.Option(help="Go into subfolders.")] = True,
     namespace: Namespace = None,
     force_unsafe: ForceUnsafe = False,
@@ -290,7 +290,8 @@ def _not_found(id: str) -> InvalidArgument:
 def _describe(entry: "Entry") -> str:
     facts = [entry["id"], entry["namespace"], entry["updated_at"][:19]]
     facts += [f"by {entry['author']}"] if entry["author"] else []
-    facts += [f"{entry['source']}:{entry['line']}"] if entry["source"] else []
+    if entry["source"]:
+        facts.append(f"{entry['source']}:{entry['line']}" if entry["line"] else entry["source"])
     facts += [f"#{tag}" for tag in entry["tags"]]
     text = entry["content"] if entry["value"] is None else json.dumps(entry["value"], ensure_ascii=False)
     body = f"{entry['title']}\n{text}" if entry["title"] else text

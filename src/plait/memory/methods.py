@@ -168,7 +168,7 @@ class MemoryMethods(ABC):
         force_unsafe: bool = False,
         progress: Callable[[int, int], object] | None = None,
     ) -> IndexReport:
-        """Keep a folder's Markdown and text files, or one file, as chunks. Only changes are redone.
+        """Keep a folder's text, Markdown, PDF, DOCX and HTML files, or one file, as chunks. Redo only changes.
 
         Returns the number of `files`, of chunks `added`, `unchanged` and `removed`, and the `path` and
         `reason` of each file that was `skipped`. `progress` gets the files done and their total.

@@ -7,8 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from plait.graph import StateGraph
 from plait.knowledge import LangchainKnowledgeSearchTool
+from plait.memory import MemoryStore
 from plait.memory.documents import html
+from plait.testing import run_node
 from tests.memory.documents.samples import SCAN, W, docx, encrypted, paragraph, pdf, shown, table
 
 MB = 2**20
@@ -238,3 +241,12 @@ print(asyncio.run(store.index("a.html"))["added"])
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=notes, capture_output=True, text=True)
     assert done.stdout == "1 [True, True, True]\n1\n", done.stderr
+
+
+async def test_knowledge_node_cites_the_page(tmp_path):
+    (tmp_path / "terms.pdf").write_bytes(pdf(shown("Welcome to the shop."), shown("Refunds take five days.")))
+    async with MemoryStore(":memory:", embedder=None) as store:
+        await store.index(tmp_path / "terms.pdf", namespace="shared")
+        graph = StateGraph().add_knowledge_node("search", "refunds", LangchainKnowledgeSearchTool(store))
+        cited = (await run_node("search", graph=graph)).update["last_response"]
+    assert cited.endswith("terms.pdf (terms > Page 2)\nRefunds take five days.")

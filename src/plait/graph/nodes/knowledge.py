@@ -34,4 +34,13 @@ class KnowledgeNode(Node):
 
 def _cite(number: int, passage: Passage) -> str:
     heading = f"[{number}] {passage['metadata']['source'] or ''}"
+    if title := _document_title(passage):
+        heading += f" ({title})"
     return f"{heading.rstrip()}\n{passage['text']}"
+
+
+def _document_title(passage: Passage) -> str | None:
+    """The page or heading of a passage from an indexed PDF, DOCX or HTML file, which has no line."""
+    metadata = passage["metadata"]
+    is_indexed = "line" in metadata and not str(metadata["source"]).startswith("memory:")
+    return metadata.get("title") if is_indexed and metadata["line"] is None else None
