@@ -371,3 +371,63 @@ async def test_reply_says_where_it_came_from(server, make, kind):
     whole = (await ask(make(server.origin.replace("//", f"//me:{KEY}@") + "/v1"))).whole
     provider = "anthropic" if kind == "anthropic" else "openai"
     assert (whole.served_model, whole.provider, whole.server_url) == ("test", provider, server.origin)
+
+
+@pytest.mark.parametrize("form", ["line", "comments", "error"])
+async def test_nothing_is_read_past_the_limit_on_the_way_to_an_event(server, make, form, monkeypatch):
+    monkeypatch.setattr("plait.models.reading.MAX_REPLY_BYTES", 10_000)
+    hold = threading.Event()
+    server.default = {
+        "line": Chunks([b"data: " + b"x" * 20_000, hold]),
+        "comments": Chunks([b": waiting\n\n" * 2000, hold]),
+        "error": Http(500, b"Overloaded. " * 50_000, {"Content-Length": 10**12}),
+    }[form]
+    with pytest.raises(ModelError, match="HTTP 500.*Overloaded" if form == "error" else "limit of 16 MiB"):
+        await ask(make(max_retries=0, timeout=30))
+    hold.set()
+
+
+async def test_events_may_add_up_to_more_than_the_limit(server, make, monkeypatch):
+    monkeypatch.setattr("plait.models.reading.MAX_REPLY_BYTES", 2000)
+    server.add("word " * 60)
+    assert (await ask(make())).text == "word " * 60
+
+
+async def test_limit_covers_a_sync_client_of_the_users_only_for_the_models_calls(server, monkeypatch):
+    import httpx2
+    from langchain_openai import ChatOpenAI
+
+    monkeypatch.setattr("plait.models.reading.MAX_REPLY_BYTES", 10_000)
+    server.default = Chunks([b"data: " + b"x" * 20_000])
+    with httpx2.Client() as http:
+        model = LangChainModel(ChatOpenAI(model="test", api_key=KEY, base_url=server.url, http_client=http))
+        with pytest.raises(ModelError, match="limit of 16 MiB"):
+            await ask(model)
+        assert len(http.post(server.url, json={}).content) > 20_000
+
+
+@pytest.mark.parametrize("kind", ["openai", "responses", "anthropic"])
+async def test_arguments_in_doubt_are_left_unparsed(server, make):
+    doubtful = ['{"amount": NaN}', '{"amount": [1e999]}', '{"amount": 1, "amount": 900}']
+    server.add([Call("pay", it) for it in [*doubtful, '{"amount": 1.5, "amount": 1.5}']])
+    calls = (await ask(make(), tools=[WEATHER])).whole.content.get_function_calls()
+    assert [it.unparsed_args or it.args for it in calls] == [*doubtful, {"amount": 1.5}]
+
+
+@pytest.mark.parametrize("kind", ["openai", "langchain"])
+async def test_reply_that_a_provider_stopped_in_its_own_words_is_not_whole(server, make):
+    model = make(max_retries=0)
+    for reason in ("sensitive", "SAFETY", "network_error"):
+        server.add(Reply("Half of", finish=reason))
+        with pytest.raises(ModelError, match=r"filter|stream ended"):
+            await ask(model)
+    server.add(Reply("Half of", finish="model_context_window_exceeded"))
+    assert (await ask(model)).whole.finish_reason == "max_tokens"
+
+
+async def test_key_in_extra_body_shows_in_no_error(server):
+    server.add(Http(422, {"detail": [{"msg": "Field required", "input": {"key": KEY}}]}))
+    model = OpenAIModel("test", base_url=server.url, extra_body={"data_sources": [{"key": KEY}]})
+    with pytest.raises(ModelError, match="Field required") as caught:
+        await ask(model)
+    assert KEY not in str(caught.value)

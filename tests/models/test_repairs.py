@@ -108,6 +108,23 @@ async def test_flagged_message_does_not_fail_the_next(server, make):
     assert "First." in str(server.requests[-1])
 
 
+@pytest.mark.parametrize("status", [400, 403])
+async def test_flagged_tool_result_does_not_fail_the_next_message(server, make, status):
+    def fetch() -> str:
+        return "Something forbidden."
+
+    server.add(call("fetch"))
+    server.default = "Hi"
+    server.check = lambda _, body: (
+        Http(status, "Your input was flagged") if "forbidden" in str(body) else None
+    )
+    say = talk(make(), tools=[fetch])
+    with pytest.raises(RunFailed, match="flagged"):
+        await say("Fetch it.")
+    assert (await say("Never mind.")).text == "Hi"
+    assert "Left out" in str(server.requests[-1])
+
+
 async def test_earlier_call_that_is_refused_in_unknown_words_is_told_as_text(server, make):
     refuse(server, '"name": "retired"', "messages.1: no function is called 'retired'")
     await ask(

@@ -24,7 +24,12 @@ class Endpoint:
     """An SDK client's arguments. An empty key or URL is taken from `{prefix}_API_KEY` or `_BASE_URL`."""
 
     def __init__(
-        self, prefix: str, api_key: str | None, base_url: str | None, client_args: Mapping[str, Any] | None
+        self,
+        prefix: str,
+        api_key: str | None,
+        base_url: str | None,
+        client_args: Mapping[str, Any] | None,
+        extra_body: Mapping[str, Any] | None = None,
     ) -> None:
         self.args: dict[str, Any] = {"max_retries": 2, **(client_args or {})}
         self.origin = ""
@@ -35,7 +40,7 @@ class Endpoint:
         if url := self._setting(prefix, "base_url", base_url):
             self._set_url(str(url))
         variables = {name: value for name, value in os.environ.items() if name.startswith(prefix)}
-        self.secrets = Secrets({**variables, **self.args, "url": str(url)})
+        self.secrets = Secrets({**variables, **self.args, "url": str(url), "body": extra_body})
 
     def _setting(self, prefix: str, name: str, given: str | None) -> Any:
         choices = (given, self.args.pop(name, None), os.environ.get(f"{prefix}_{name.upper()}"))
@@ -121,7 +126,7 @@ class ProviderModel(StreamingModel):
         extra_body: Mapping[str, Any] | None = None,
         profile: ModelProfile | Mapping[str, Any] | None = None,
     ) -> None:
-        self._endpoint = endpoint = Endpoint(self._PREFIX, api_key, base_url, client_args)
+        self._endpoint = endpoint = Endpoint(self._PREFIX, api_key, base_url, client_args, extra_body)
         origin = endpoint.origin or self._ORIGIN
         super().__init__(model_name, endpoint.secrets, endpoint.args["max_retries"], origin)
         host = urlsplit(origin).hostname or ""

@@ -89,7 +89,12 @@ def refusal_words(error: Exception) -> str | None:
     status, words = _status(error), _complaint(error)
     if status == 413:
         return f"Request too large. {words}"
-    refused = status in (400, 404, 415, 422) or (status == 500 and _REFUSED_BY_TEMPLATE.search(words))
+    refused = (
+        status in (400, 404, 415, 422)
+        or (status == 500 and _REFUSED_BY_TEMPLATE.search(words))
+        # OpenRouter's moderation answers so.
+        or (status == 403 and "flagged" in words)
+    )
     return words if refused and not _BAD_GENERATION.search(words) else None
 
 

@@ -17,8 +17,15 @@ from plait.models.fitting.request import FittedRequest
 from plait.models.messages import as_base64, encodable, is_url, joined_text, sealed, unsealed, without_none
 from plait.models.openai.chat_request import chat_messages, tool_definition
 from plait.models.profiles import ModelProfile, known_profile, overrides
+from plait.models.reading import limited_reading
 from plait.models.redaction import Secrets
-from plait.models.replies import ReplyBuilder, function_call
+from plait.models.replies import (
+    ABORTED_REASONS,
+    CUT_OFF_REASONS,
+    FILTERED_REASONS,
+    ReplyBuilder,
+    function_call,
+)
 from plait.models.streaming import StreamingModel
 from plait.models.think_tags import Piece
 from plait.types import Content, Part, UsageMetadata
@@ -36,20 +43,10 @@ _ADDRESS_NAMES = (
     "endpoint_url",
     "api_base",
 )
+# Where `ChatOpenAI`, and the integrations that build on it, keep the SDK's clients.
+_CLIENT_NAMES = ("root_client", "root_async_client")
 # Integrations that don't normalise the reason for a stop give the provider's, under a name of their own.
 _REASON_NAMES = ("normalized_finish_reason", "finish_reason", "stop_reason", "stopReason", "done_reason")
-_CUT_OFF = {"length", "max_tokens", "context_exceeded", "model_context_window_exceeded"}
-_FILTERED = {
-    "blocklist",
-    "content_filter",
-    "content_filtered",
-    "guardrail_intervened",
-    "prohibited_content",
-    "recitation",
-    "refusal",
-    "safety",
-    "spii",
-}
 # The event loop in which each chat model, by its `id`, was first called.
 _first_loops: dict[int, weakref.ref[asyncio.AbstractEventLoop]] = {}
 
@@ -106,6 +103,14 @@ class LangChainModel(StreamingModel):
         return _LangChainReplyBuilder(self._class_name)
 
     async def _chunks(self, request: FittedRequest, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
+        async with aclosing(self._stream(body)) as chunks:
+            with limited_reading(*map(vars(self._chat_model).get, _CLIENT_NAMES)):
+                chunk = await anext(chunks, None)
+            while chunk is not None:
+                yield chunk
+                chunk = await anext(chunks, None)
+
+    async def _stream(self, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         model: Any = self._configured(body["settings"])
         if body["tools"]:
             try:
@@ -236,12 +241,12 @@ class _LangChainReplyBuilder(ReplyBuilder):
         reasons = {
             str(chunk.response_metadata.get(name)).lower() for chunk in self._chunks for name in _REASON_NAMES
         }
-        if reasons & _FILTERED or any(block["type"] == "refusal" for block in message.content_blocks):
+        if reasons & FILTERED_REASONS or any(block["type"] == "refusal" for block in message.content_blocks):
             raise Unusable("it refused to answer, or the provider's content filter stopped the reply")
-        if reasons & {"error", "malformed_function_call"}:
+        if reasons & ABORTED_REASONS:
             raise Unusable(ENDED_EARLY, retryable=True)
         self.id, self.usage = message.id, _usage(message.usage_metadata)
-        cut_off = bool(reasons & _CUT_OFF)
+        cut_off = bool(reasons & CUT_OFF_REASONS)
         # In `tool_calls`, LangChain has completed cut-off arguments by guessing.
         raw = getattr(message, "tool_call_chunks", None) or [
             *({**call, "args": json.dumps(call["args"])} for call in message.tool_calls),

@@ -57,6 +57,8 @@ def _find(settings: Mapping[str, object]) -> set[str]:
             found.add(str(reveal()))
         elif isinstance(value, Mapping):
             found |= _find(value)
+        elif isinstance(value, list):
+            found = found.union(*(_find(item) for item in value if isinstance(item, Mapping)))
         elif isinstance(value, str) and value.startswith(("http://", "https://")):
             found |= _find_in_url(value)
         elif isinstance(value, str) and _SECRET_NAME.search(str(name)):

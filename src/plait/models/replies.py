@@ -1,6 +1,7 @@
 """How a reply is gathered from a provider's chunks, and how much of it is read."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,25 @@ MAX_REPLY_BYTES = 16 * 2**20
 TOO_LARGE = f"its reply went on past the limit of {MAX_REPLY_BYTES >> 20} MiB, and was dropped"
 # Every chunk counts for something, so that an endless stream of empty ones ends too.
 _LEAST_CHUNK_BYTES = 16
+# Why a reply is not whole, in the words of each provider. Gateways and LangChain pass them on as they are.
+CUT_OFF_REASONS = {
+    "length",
+    "max_tokens",
+    "model_length",
+    "context_exceeded",
+    "model_context_window_exceeded",
+}
+ABORTED_REASONS = {
+    "error",
+    "abort",
+    "insufficient_system_resource",
+    "malformed_function_call",
+    "network_error",
+}
+FILTERED_REASONS = {
+    *("blocklist", "content_filter", "content_filtered", "guardrail_intervened", "prohibited_content"),
+    *("recitation", "refusal", "safety", "sensitive", "spii"),
+}
 
 
 class ReplyBuilder(ABC):
@@ -62,12 +82,31 @@ class ReplyBuilder(ABC):
 def function_call(call_id: str | None, name: str, arguments: str, *, cut_off: bool = False) -> FunctionCall:
     """A call from its arguments' text. No text means no arguments, unless the reply was `cut_off` there."""
     try:
-        args = json.loads(arguments if cut_off else arguments.strip() or "{}")
+        args = json.loads(
+            arguments if cut_off else arguments.strip() or "{}",
+            object_pairs_hook=_one_value_each,
+            parse_float=_finite,
+            parse_constant=_finite,
+        )
     except (ValueError, RecursionError):
         args = arguments
     if args is None or isinstance(args, dict):
         return FunctionCall(id=call_id or None, name=name, args=args or {})
     return FunctionCall(id=call_id or None, name=name, unparsed_args=arguments)
+
+
+def _one_value_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs) and any(found[name] != value for name, value in pairs):
+        raise ValueError("an argument is given twice, with different values")
+    return found
+
+
+def _finite(number: str) -> float:
+    """Python reads `NaN` and `Infinity`, which are no JSON. `NaN` would pass a check such as `amount > 100`."""
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number} is not a JSON number")
+    return value
 
 
 def with_fragments(fields: dict[str, Any], fragments: dict[str, list[str]]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from plait.models.connection import ProviderModel
 from plait.models.failures import Unusable
 from plait.models.fitting.request import FittedRequest
 from plait.models.messages import encodable
+from plait.models.reading import limited_reading
 from plait.models.replies import ReplyBuilder
 from plait.models.sse import read_chunks
 
@@ -54,9 +55,10 @@ class AnthropicModel(ProviderModel):
         async with self._clients.use(self._new_client) as client:
             from anthropic import AsyncStream
 
-            stream = await client.post(
-                "/v1/messages", body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object]
-            )
+            with limited_reading(client):
+                stream = await client.post(
+                    "/v1/messages", body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object]
+                )
             async with aclosing(read_chunks(stream)) as chunks:
                 async for chunk in chunks:
                     yield chunk

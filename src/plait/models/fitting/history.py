@@ -73,6 +73,10 @@ def _repaired(contents: Sequence[Content], cuts: Mapping[int, int], changes: lis
         elif part.function_call:
             changes.append("it refused earlier tool calls, so they are told as text")
             item.part = _narrated(part)[0]
+        elif result and not keep:
+            changes.append(f"it refused a result of the tool {result.name}, so a note stands in for it")
+            note = {"response": {"result": "[Left out, as you can't be sent it.]"}, "parts": None}
+            item.part = Part(function_response=result.model_copy(update=note))
         elif result:
             changes.append(
                 f"a result of the tool {result.name} is too long for it, so only its start is sent"

@@ -143,6 +143,9 @@ def _history_cuts(
         yield {key: 0 for key, item in old if item.part.thought}
     if says(_FLAGGED):
         yield {key: 0 for key, item in old if item.abandoned and not item.part.function_response}
+        # In its own turn a flagged result is an error, as a flagged message is.
+        unread = [(key, item) for key, item in old if item.earlier and not item.answered]
+        yield {key: 0 for key, item in unread if item.part.function_response}
     if says(_HISTORY):
         yield {key: 0 for key, item in old if item.earlier and item.part.function_call}
         yield _files(old)

@@ -9,13 +9,18 @@ from plait.models.base import LlmResponse
 from plait.models.failures import ENDED_EARLY, FILTERED, ServerError, Unusable
 from plait.models.messages import as_json, sealed
 from plait.models.openai.chat_request import DETAILS, REASONING
-from plait.models.replies import ReplyBuilder, function_call, with_fragments
+from plait.models.replies import (
+    ABORTED_REASONS,
+    CUT_OFF_REASONS,
+    FILTERED_REASONS,
+    ReplyBuilder,
+    function_call,
+    with_fragments,
+)
 from plait.models.sse import DONE
 from plait.models.think_tags import Piece
 from plait.types import Part, UsageMetadata
 
-_CUT_OFF = ("length", "max_tokens", "model_length")
-_ABORTED = ("error", "abort", "insufficient_system_resource")
 _FRAGMENTS = ("text", "summary")
 
 
@@ -152,14 +157,14 @@ class ChatReplyBuilder(ReplyBuilder):
         reason = self._finish_reason
         if self._refusal:
             raise Unusable(f"it refused to answer: {''.join(self._refusal)}")
-        if reason.startswith("content_filter"):
+        if reason in FILTERED_REASONS or reason.startswith("content_filter"):
             raise Unusable(FILTERED)
         # Some servers give no reason. Then only their word that the stream is over makes the reply whole.
-        if reason in _ABORTED or not (reason or (self._done and (self._text or self._calls))):
+        if reason in ABORTED_REASONS or not (reason or (self._done and (self._text or self._calls))):
             raise Unusable(ENDED_EARLY, retryable=True)
         if reason == "tool_calls" and not (self._calls or self._text):
             raise Unusable("it announced a tool call, but sent none", retryable=True)
-        cut_off = reason in _CUT_OFF or (not reason and self._has_spent(self._max_tokens))
+        cut_off = reason in CUT_OFF_REASONS or (not reason and self._has_spent(self._max_tokens))
         text, thought = "".join(self._text) or None, "".join(self._thoughts)
         parts = []
         if thought:

@@ -16,6 +16,7 @@ from plait.models.openai.chat_request import chat_body
 from plait.models.openai.responses_reply import ResponsesReplyBuilder
 from plait.models.openai.responses_request import output_limit, responses_body, responses_profile
 from plait.models.profiles import ModelProfile, overrides
+from plait.models.reading import limited_reading
 from plait.models.replies import ReplyBuilder
 from plait.models.sse import read_chunks
 
@@ -96,4 +97,5 @@ async def open_stream(client: Any, api: str, body: dict[str, Any]) -> Any:
     from openai import AsyncStream
 
     path = "/responses" if api == "responses" else "/chat/completions"
-    return await client.post(path, body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object])
+    with limited_reading(client):
+        return await client.post(path, body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object])
