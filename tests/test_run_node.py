@@ -103,6 +103,7 @@ async def test_sleep_is_reported_and_memory_can_be_given():
     ("args", "options", "message"),
     [
         ([refund, {"totl": 1}], {}, "Did you mean 'total'"),
+        ([refund], {"answers": {"ok": True}}, "answers is a list"),
         (["refund"], {}, "a node's name and graph="),
         (["refun"], {"graph": StateGraph(Order).add_node("refund", refund)}, "Did you mean 'refund'"),
     ],

@@ -32,7 +32,8 @@ def cases(project):
 
 def test_eval_beside_a_baseline(plait, project, cases, monkeypatch):
     cases("- {name: '[/greets]', message: Hi, checks: {contains: hello}}\n- {message: Bye}")
-    assert "2 of 2 passed" in plait("eval", "agent.py", "cases.yaml", "--save", "base.json").out
+    for _ in ("new", "replaced"):
+        assert "2 of 2 passed" in plait("eval", "agent.py", "cases.yaml", "--save", "base.json").out
     monkeypatch.setenv("GREETING", "\x1b[2JGo away")
     out = plait("eval", "agent.py", "cases.yaml", "--baseline", "base.json", status=1).out
     for expected in "[/greets]", "✔✔ → ✔✗", "contains: Missing: ['hello']", "1 of 2 passed":
@@ -66,6 +67,7 @@ def test_case_that_hangs_or_whose_judge_fails_does_not_pass(plait, cases):
         (["--baseline", "cases.yaml"], "is no baseline"),
         (["--baseline", "gone.json"], "can't be read"),
         (["--save", "cases.yaml"], "can't be saved"),
+        (["--save", "agent.py"], "can't be saved"),
         (["--save", "no/such.json"], "can't be saved"),
         (["--min-pass", "90"], "at most 1"),
     ],

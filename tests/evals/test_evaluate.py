@@ -9,9 +9,11 @@ from plait.errors import InvalidArgument
 from plait.evals import Recording, evaluate
 from plait.graph import GraphAgent, StateGraph, interrupt
 from plait.memory import MemoryStore
+from plait.models import LlmResponse, Model
 from plait.runners import Runner
 from plait.sessions import InMemorySessionService
 from plait.testing import ScriptedModel, tool_call
+from plait.types import as_content
 
 PRICES = {"scripted": {"input": 1_000, "output": 1_000}}
 
@@ -65,6 +67,7 @@ def failures(tmp_path):
         ("equals", "Your café order is refunded.\n", "Your café order"),
         ("contains", ["CAFE\u0301", "refunded"], ["refunded", "sorry"]),
         ("lacks", "sorry", ["sorry", "Refunded"]),
+        ("contains", [" your ", "order is\n"], " fund"),
         ("matches", r"order is \w+", r"^order"),
         ("tools", "refund", []),
         ("route", ["triage", "answer"], ["answer", "triage"]),
@@ -199,4 +202,22 @@ async def test_case_file_reads_the_same_however_it_was_saved(tmp_path, encoding,
 async def test_bad_case_file_is_refused_by_its_cause(tmp_path, text, message):
     (tmp_path / "cases.yaml").write_text(text)
     with pytest.raises(InvalidArgument, match=message):
+        await evaluate(desk([]), tmp_path / "cases.yaml")
+
+
+async def test_token_limit_fails_if_the_model_counts_none(failures):
+    class Uncounted(Model):
+        model_name = "uncounted"
+
+        async def generate(self, request):
+            yield LlmResponse(content=as_content("A long answer.", "model"))
+
+    found = await failures({"message": "Hi", "checks": {"max_tokens": 1}}, LlmAgent("a", model=Uncounted()))
+    assert "unknown" in found["max_tokens"]
+
+
+@pytest.mark.parametrize("value", ["01234", "12:30"])
+async def test_value_that_yaml_would_turn_into_another_number_is_refused(tmp_path, value):
+    (tmp_path / "cases.yaml").write_text(f"- message: Hi\n  state:\n    zero: 0.5\n    code: {value}")
+    with pytest.raises(InvalidArgument, match=f"reads {value} as the number"):
         await evaluate(desk([]), tmp_path / "cases.yaml")

@@ -45,9 +45,9 @@ def evaluate(
 
     if not 0 < min_pass <= 1:
         raise InvalidArgument(f"--min-pass must be above 0 and at most 1, not {min_pass:g}.")
-    if save and (save.is_dir() or not save.parent.is_dir() or save.resolve() in map(Path.resolve, files)):
+    if save and not _can_hold_report(save):
         raise InvalidArgument(
-            f"The report can't be saved as '{save}'. Name a file of its own, in a folder that exists."
+            f"The report can't be saved as '{save}'. Name a new file in a folder that exists, or an earlier report."
         )
     earlier = _load(baseline) if baseline else None
     # What the agent prints, and the progress bar, are no part of the result.
@@ -102,6 +102,16 @@ def _show(report: "Report", baseline: "Report | None", runs: list[dict[str, Any]
             show(run["name"], "bold red")
         for check, reason in run["failures"].items():
             show(f"  {check}: {reason}".replace("\n", "\n    "))
+
+
+def _can_hold_report(path: Path) -> bool:
+    """Whether saving there loses nothing but an earlier report: no cases, recording or code."""
+    if path.is_file() and path.stat().st_size:
+        try:
+            _load(path)
+        except InvalidArgument:
+            return False
+    return path.parent.is_dir() and not path.is_dir()
 
 
 def _load(path: Path) -> "Report":

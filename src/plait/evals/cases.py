@@ -105,6 +105,13 @@ class _Loader(yaml.SafeLoader):
         _unique((str(key.value), None) for key, _ in node.value)
         return super().construct_mapping(node, deep)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        # YAML 1.1 reads a postcode such as 01234 in base 8, and a time such as 12:30 in base 60.
+        if type(value) in (int, float) and re.search(r"^[-+]?0\d|:", node.value):
+            raise ValueError(f"YAML reads {node.value:.60} as the number {value}. Put it in quotes")
+        return value
+
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
@@ -132,7 +139,7 @@ def _load(path: Path) -> list[Case]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_CASE_FILE_BYTES + 1)
-        if re.match(rb'\s*\{\s*"format":\s*"plait recording"', data):
+        if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"format":\s*"plait recording"', data):
             return [Case(name=path.stem, recording=path)]
         if len(data) > MAX_CASE_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_CASE_FILE_BYTES >> 20} MiB. Split it")

@@ -61,7 +61,11 @@ class CaseChecks(Evaluator[Any, Attempt, None]):
 
 def _results(checks: Checks, got: Attempt) -> Iterator[tuple[str, bool, str]]:
     """Each check's name, whether it passed, and what to say if not."""
-    status, text, said = checks.status or "completed", _folded(got.text), f"The answer is {got.text!r:.300}."
+    status, text, said = (
+        checks.status or "completed",
+        _folded(f" {got.text} "),
+        f"The answer is {got.text!r:.300}.",
+    )
     yield "status", got.status == status, f"The run is {got.status}, not {status}. {got.error or ''}".strip()
     if got.problem:
         yield "script", False, got.problem
@@ -91,7 +95,9 @@ def _results(checks: Checks, got: Attempt) -> Iterator[tuple[str, bool, str]]:
         yield "max_cost", False, "The cost is unknown. Add the model to the Runner's prices."
     elif checks.max_cost is not None and got.cost is not None:
         yield "max_cost", got.cost <= checks.max_cost, f"It cost ${got.cost:g}."
-    if checks.max_tokens is not None:
+    if checks.max_tokens is not None and not got.tokens and got.cost is None:
+        yield "max_tokens", False, "The count is unknown: the model reported no usage."
+    elif checks.max_tokens is not None:
         yield "max_tokens", got.tokens <= checks.max_tokens, f"It took {got.tokens:,} tokens."
 
 
@@ -100,7 +106,8 @@ def _plain(text: str) -> str:
 
 
 def _folded(text: str) -> str:
-    return _plain(text).casefold()
+    # Spaces count, as " 5 " is not in "15 euros". A YAML block ends in a line break that nobody means.
+    return unicodedata.normalize("NFC", text.strip("\r\n")).casefold()
 
 
 def _has(value: Any, wanted: Any) -> bool:

@@ -56,6 +56,8 @@ async def run_node(
     `deps` is the value of `ctx.deps`, and `answers` answer its interrupts in order. `options` are a `Runner`'s.
     No edge is followed, and nothing is retried or handled: what the node raises is raised here.
     """
+    if isinstance(answers, Mapping | str):
+        raise InvalidArgument("answers is a list, with one answer for each interrupt.")
     plan, name = _plan_of(node, graph)
     start = _starting_state(state or {}, plan)
     commands: list[Command[Any]] = []
