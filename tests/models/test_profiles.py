@@ -121,9 +121,14 @@ choices = st.sampled_from(["auto", "auto", "none", "required", "book"])
 offers = st.just({}) | st.fixed_dictionaries({"tools": st.just(TOOLS), "tool_choice": choices})
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(histories, options, offers)
-def test_every_provider_accepts_any_history(history, options, offer):
+def test_every_provider_accepts_any_history(pytestconfig):
+    # Each example is two calls to every provider, through its SDK.
+    examples = 15 if pytestconfig.getoption("quick") else 60
+    check = given(histories, options, offers)(_is_accepted_by_every_provider)
+    settings(max_examples=examples, suppress_health_check=list(HealthCheck))(check)()
+
+
+def _is_accepted_by_every_provider(history, options, offer):
     stored = copy.deepcopy(history)
 
     async def send():
