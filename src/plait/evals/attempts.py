@@ -52,7 +52,7 @@ async def run_messages(agent: BaseAgent, case: Case, options: dict[str, Any]) ->
         stack.push_async_callback(memory.close)
         for note in case.notes:
             await memory.for_agent(_NAME, user_id=_NAME).add(note, namespace="shared")
-        own = {"memory": memory, "on_interrupt": None, "record": False}
+        own: dict[str, Any] = {"memory": memory, "on_interrupt": None, "record": False}
         runner = await stack.enter_async_context(Runner(_NAME, agent, sessions, **options | own))
         for message in messages:
             try:

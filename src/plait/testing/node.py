@@ -88,7 +88,7 @@ async def run_node(
         try:
             result = await run_turn(runner, message, left, user_id=user_id, session_id=_NAME)
         except RunFailed as failure:
-            error = failure.cause or failure
+            error: BaseException | None = failure.cause or failure
         else:
             error = None
     if error:
