@@ -103,7 +103,7 @@ async def test_usage_counts_the_cache_and_shows_an_unannounced_cut(server, model
     )
     whole = (await ask(model, max_output_tokens=20)).whole
     assert (list(dict(whole.usage).values()), whole.finish_reason) == (
-        [100, 20, 120, 60, 5, 30],
+        [100, 20, 120, 60, 5, 30, None],
         "max_tokens",
     )
 
