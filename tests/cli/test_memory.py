@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import mcp
 import pytest
@@ -116,3 +117,15 @@ async def test_mcp_client_uses_one_agents_memory(tmp_path):
         assert "is empty" in await call("remember", content=" ")
         assert await call("forget", id=mine["id"]) == {"id": mine["id"]}
         assert await store.for_agent("editor").get(mine["id"]) is None
+
+
+def test_origin_is_shown_and_its_conversation_forgotten():
+    owner = ("--agent", "a", "--user", "ann")
+    run("import", str(Path(__file__).parents[1] / "memory/format_4/export"), "--keywords-only")
+    assert 'session tuesday\n    The user stays in Porto.\n    Learned from: "I stay in Porto now"' in run(
+        "list", *owner
+    )
+    assert data("forget-conversation", "tuesday", "--app", "desk", "--user", "ann") == {"entries": 1}
+    assert "Porto" not in run("list", *owner)
+    run("add", "Lives in Faro", "--key", "home", "--keywords-only", *owner)
+    assert "Lisbon" not in run("list", *owner)

@@ -111,3 +111,18 @@ async def test_first_database_migrates_to_the_schema_of_a_new_one(old_file, tmp_
             with closing(sqlite3.connect(file)) as db:
                 schemas.append({name: str(sql).split() for name, sql in db.execute(_SCHEMA)})
     assert schemas[0] == schemas[1]
+
+
+@pytest.mark.parametrize("source", ["memory.sqlite", "export"])
+async def test_fourth_database_and_second_export_keep_keys_and_origins(tmp_path, source):
+    path = FORMAT_1.with_name("format_4") / source
+    async with MemoryStore(shutil.copy(path, tmp_path) if path.is_file() else ":memory:", None) as store:
+        if path.is_dir():
+            await store.import_from(path)
+        await assert_holds_everything(store)
+        ann = store.for_agent("a", "ann")
+        (home,) = await ann.search("Porto")
+        assert (home["key"], home["origin"]["quote"]) == ("home", "I stay in Porto now")
+        await store.forget_conversation(app_name="desk", user_id="ann", session_id="tuesday")
+        home = await ann.get(home["id"])
+        assert (home["content"], home["origin"]["session_id"]) == ("The user stays in Lisbon.", "monday")

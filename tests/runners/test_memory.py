@@ -1,9 +1,12 @@
 import asyncio
+import json
 import os
 import signal
 import subprocess
 import sys
 from contextlib import suppress
+from datetime import datetime
+from unittest.mock import ANY
 
 import pytest
 
@@ -13,6 +16,7 @@ from plait.graph import State, StateGraph, interrupt
 from plait.memory import MemoryStore
 from plait.sessions import SqlSessionService
 from plait.testing import ScriptedModel, tool_call
+from plait.tools import BaseToolset, FunctionTool
 from tests.support.graphs import IDS, App, agent_of, assert_valid, chain, link, results, side_by_side, texts
 from tests.support.waiting import until
 
@@ -166,7 +170,7 @@ async def test_model_remembers_recalls_and_forgets_across_sessions(store):
         "Which tea?",
     )
     assert results(model.requests[2]) == [
-        {"notes": [{"id": entry, "text": "Likes green tea", "shared": False}]},
+        {"notes": [{"id": entry, "text": "Likes green tea", "shared": False, "date": ANY}]},
         {"deleted": True},
     ]
     assert await contents(store.for_agent("host", "u"), "tea") == []
@@ -258,3 +262,42 @@ async def test_memory_without_a_store_is_an_error_unless_optional():
     assert (await App(chain(optional)).send()).text == "None"
     with pytest.raises(RunFailed, match=r"Runner\(memory=\.\.\.\)"):
         await App(LlmAgent("a", model=ScriptedModel([]), memory=True)).send()
+
+
+async def test_dates_of_recalled_notes_tell_which_was_said_last(store):
+    jobs = ["Works at Initech", "Works at Globex", "Works at Initech"]
+    model = ScriptedModel(
+        [*(reply for job in jobs for reply in (tool_call("remember", content=job), "ok")), "ok"]
+    )
+    app = App(LlmAgent("a", model=model, memory=True), memory=store)
+    for text in ("one", "two", "three", "Who works where?"):
+        await app.send(text)
+    notes = json.loads(texts(model.requests[-1])[-2].partition("\n")[2])
+    dates = {note["text"]: datetime.fromisoformat(note["date"]) for note in notes}
+    assert dates["Works at Initech"] > dates["Works at Globex"]
+
+
+async def test_model_revises_its_own_note_and_no_other_agents(store):
+    ids = [(await store.for_agent(agent, "u").add("Lives in Paris"))["id"] for agent in "ab"]
+    model = ScriptedModel([*(tool_call("revise", id=id, content="Lives in Rome") for id in ids), "ok"])
+    await App(LlmAgent("a", model=model, instruction="Be brief.", memory=True), memory=store).send()
+    found = [await contents(store.for_agent(agent, "u"), "lives") for agent in "ab"]
+    assert found == [["Lives in Rome"], ["Lives in Paris"]]
+    assert model.requests[0].instruction.startswith("Be brief.")
+    assert "revise" in model.requests[0].instruction
+
+
+@pytest.mark.parametrize("in_toolset", [False, True])
+async def test_programs_own_tool_named_revise_is_the_one_that_runs(store, in_toolset):
+    def revise():
+        return "mine"
+
+    class Drafts(BaseToolset):
+        async def get_tools(self, ctx=None):
+            return [FunctionTool(revise)]
+
+    model = ScriptedModel([tool_call("revise"), "ok"])
+    agent = LlmAgent("a", model=model, tools=[Drafts() if in_toolset else revise], memory=True)
+    await App(agent, memory=store).send()
+    assert [tool.name for tool in model.requests[0].tools].count("revise") == 1
+    assert "mine" in str(results(model.requests[1]))

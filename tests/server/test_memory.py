@@ -113,3 +113,19 @@ async def test_hidden_entries_do_not_crowd_a_user_out_of_a_search(serve, store):
 
 async def test_an_app_without_memory_says_so(serve):
     assert_refused(await (await serve(chain(echo))).get(ENTRIES), 404, "not_found", "has no memory")
+
+
+async def test_a_user_sees_an_entrys_origin_and_forgets_only_their_own_conversation(serve, store):
+    async def learn(state, memory):
+        await memory.add(state["user_input"])
+
+    client, route = await serve(chain(learn), memory=store), "/v1/memory/conversations/s"
+    await client.say("Likes green tea")
+    [entry] = (await client.read(ENTRIES, user="u", agent="flow"))["items"]
+    assert entry["origin"]["session_id"] == "s"
+    assert (await client.delete(route)).status_code == 422
+    guarded = await serve(chain(echo), memory=store, identify=by_header)
+    assert (await guarded.delete(route, params={"user": "u"}, headers=as_user("bob"))).status_code == 403
+    assert (await guarded.delete(route, headers=as_user("bob"))).json() == {"entries": 0}
+    assert (await guarded.delete(route, headers=as_user("u"))).json() == {"entries": 1}
+    assert await store.for_agent("flow", "u").get(entry["id"]) is None

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from plait.agents.base import BaseAgent
+from plait.agents.learning.settings import Learning
 from plait.agents.llm import LlmAgent
 from plait.agents.window.settings import Window
 from plait.context import InvocationContext
@@ -23,6 +24,7 @@ __all__ = [
     "CycleAgent",
     "InvocationContext",
     "LangGraphAgent",
+    "Learning",
     "LlmAgent",
     "ParallelAgent",
     "Window",

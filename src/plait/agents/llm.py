@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from plait.agents.base import AgentResult, BaseAgent
-from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
+from plait.agents.learning.settings import Learning
+from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop, learn_after_reply
 from plait.agents.prompts import Instruction
 from plait.agents.toolbox import Tools
 from plait.agents.window.settings import Window
@@ -46,7 +47,7 @@ class LlmAgent(BaseAgent):
         tool_parallel: bool = False,
         max_tool_iterations: int = DEFAULT_TOOL_ITERATIONS,
         history_limit: int | None = None,
-        memory: bool = False,
+        memory: bool | Learning = False,
         tool_choice: str = "auto",
         output_key: str | None = None,
         middleware: Sequence[Middleware] | None = None,
@@ -89,6 +90,8 @@ class LlmAgent(BaseAgent):
         chain: list[BaseAgent] = [self]
         visited = [self.name]
         messages: list[Content] = []
+        # Each model that has had the conversation, at the place where it last did.
+        heard: dict[ToolLoop, Scope] = {}
         while len(visited) <= MAX_TRANSFERS + 1:
             agent = chain[-1]
             state = scope.state.current()
@@ -98,6 +101,7 @@ class LlmAgent(BaseAgent):
             inner = agent._scope_within(scope, state=state, **own)
             if not isinstance(agent, LlmAgent):
                 result = await agent._invoke(inner)
+                await learn_after_reply(heard.items(), inner, result.text)
                 result.messages[:0] = messages
                 result.writes[:0] = scope.state.writes()
                 return result
@@ -107,6 +111,9 @@ class LlmAgent(BaseAgent):
             targets = {target.name: target for target in (*peers, *agent.sub_agents, *parents)}
             reply = await agent._loop.run(inner, _Transfer(targets) if targets else None)
             messages += reply.messages
+            heard[agent._loop] = inner
+            if reply.answer:
+                await learn_after_reply(heard.items(), inner, reply.answer.content.get_text())
             scope.state.extend(inner.state.writes())
             if reply.answer:
                 return AgentResult.of(

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from plait.agents import history, prompts
 from plait.agents.hooks import checked_middleware
 from plait.agents.json_replies import find_answer
+from plait.agents.learning.settings import Learning
 from plait.agents.model_call import ModelReply, call_model
 from plait.agents.tool_call import run_round
 from plait.agents.toolbox import Toolbox, Tools, as_tools, by_name, declaration
@@ -25,6 +26,7 @@ from plait.runtime.failures import mark_private
 from plait.runtime.steering import new_steering
 from plait.schemas import Mismatch, Schema
 from plait.sessions.allowlist import Allowlist
+from plait.sessions.journal import UNFINISHED
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools import BaseTool, BaseToolset
 from plait.tools import memory as memory_tools
@@ -65,7 +67,7 @@ class ToolLoop:
         config: GenerateContentConfig | None,
         output_schema: Any,
         history_limit: int | None,
-        memory: bool,
+        memory: bool | Learning,
         tool_choice: str,
         output_key: str | None,
         middleware: Sequence[Middleware] | None,
@@ -98,7 +100,9 @@ class ToolLoop:
         given = as_tools(tools)
         self.toolsets = [item for item in given if isinstance(item, BaseToolset)]
         own = [item for item in given if isinstance(item, BaseTool)]
-        self.tools = by_name([*own, *(memory_tools.memory_tools() if memory else ())])
+        for_memory = memory_tools.memory_tools([tool.name for tool in own]) if memory else []
+        self.tools = by_name([*own, *for_memory])
+        self._replaceable = [tool.name for tool in for_memory if tool.name == memory_tools.REPLACEABLE]
         if not (self.toolsets and isinstance(tool_choice, str)):
             _check_choice(tool_choice, [*self.tools, *other_tools])
         self.window = window
@@ -106,9 +110,15 @@ class ToolLoop:
             known = instruction if isinstance(instruction, str) else ""
             check_window(window, self._request(known, [declaration(tool) for tool in self.tools.values()]))
 
+    @property
+    def models(self) -> list[Model]:
+        """Every model that the loop may call."""
+        learner = self.memory.model if isinstance(self.memory, Learning) else None
+        return [model for model in (self.model, self.window and self.window.summarizer, learner) if model]
+
     async def run(self, scope: Scope, ending: BaseTool | None = None) -> LoopResult:
         """Talk with the model until it answers, or until it calls the tool `ending`."""
-        toolbox = Toolbox([*self.tools.values(), *filter(None, [ending])], self.toolsets)
+        toolbox = Toolbox([*self.tools.values(), *filter(None, [ending])], self.toolsets, self._replaceable)
         await toolbox.list_toolsets(scope)
         _check_choice(self.tool_choice, [tool.name for tool in toolbox.declarations])
         try:
@@ -171,6 +181,10 @@ class ToolLoop:
         user_input = given if isinstance(given, str | None) else as_text(given)
         messages: Sequence[Content] = state.get(STATE_KEY_MESSAGES) or ()
         query = user_input or request.instruction
+        if self.memory and self.tool_choice != "none":
+            request = replace(
+                request, instruction=f"{request.instruction}\n\n{memory_tools.GUIDANCE}".lstrip()
+            )
         recalled = await memory_tools.recalled_text(scope, query) if self.memory else ""
         if self.window:
             fitter = Fitter(self.window, scope, toolbox, request, partial(_round_for_history, toolbox, scope))
@@ -218,6 +232,25 @@ class ToolLoop:
             parts = _without_thoughts(reply.content.parts)
             result.messages.append(Content(role="model", parts=parts, author=scope.actor.speaker))
         return result
+
+
+async def learn_after_reply(
+    heard: Iterable[tuple[ToolLoop, Scope]], answered: Scope, text: str | None
+) -> None:
+    """Let each loop that has `Learning` learn from this turn. `text` is the reply, given at `answered`."""
+    learners = [(loop.memory, loop, scope) for loop, scope in heard if isinstance(loop.memory, Learning)]
+    if not learners:
+        return
+    # It loads memory, which most agents never need.
+    from plait.agents.learning.step import learn
+
+    # The user has read the reply, so it joins the history even if the run is cancelled while it learns.
+    reply = answered.child("reply")
+    if text:
+        reply.keep_if_unfinished(as_content(text, "model"))
+    for learning, loop, scope in learners:
+        await learn(learning, loop.model, scope, loop.middleware)
+    answered.run.journal.remove(reply.path, UNFINISHED)
 
 
 def _parse(reply: ModelReply, schema: Schema) -> Any:

@@ -42,11 +42,14 @@ class RecordedTool(BaseTool):
 class Toolbox:
     """What the toolsets offer is a step, so the model is shown the same tools after a pause or a crash.
 
-    A toolset is then asked again only if one of its tools has to run.
+    A toolset is then asked again only if one of its tools has to run. A toolset's tool takes the place of
+    one that is named in `replaceable`.
     """
 
-    def __init__(self, tools: Iterable[BaseTool], toolsets: Sequence[BaseToolset] = ()) -> None:
-        self._tools, self._toolsets = by_name(tools), toolsets
+    def __init__(
+        self, tools: Iterable[BaseTool], toolsets: Sequence[BaseToolset] = (), replaceable: Sequence[str] = ()
+    ) -> None:
+        self._tools, self._toolsets, self._replaceable = by_name(tools), toolsets, replaceable
         self._listed: dict[str, BaseTool] | None = None
         self._private = {name: tool.private for name, tool in self._tools.items()}
         self.declarations = [declaration(tool) for tool in self._tools.values()]
@@ -75,6 +78,8 @@ class Toolbox:
 
         if self._toolsets:
             for private, name, *about in json.loads(await call_step(scope, "tools", listing)):
+                if name in self._replaceable:
+                    self.declarations.remove(declaration(self._tools.pop(name)))
                 self._private[name] = private
                 self.declarations.append(ToolDeclaration(name, *about))
             if scope.run.log.is_replay:
@@ -99,7 +104,7 @@ class Toolbox:
                 offered = [
                     tool for toolset in self._toolsets for tool in await _tools_of(toolset, self._scope)
                 ]
-            by_name([*self._tools.values(), *offered])
+            by_name([*(it for it in self._tools.values() if it.name not in self._replaceable), *offered])
             self._listed = by_name(offered)
         return self._listed
 

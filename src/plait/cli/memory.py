@@ -38,6 +38,7 @@ Id = Annotated[str, typer.Argument(help="The entry's id.")]
 def add(
     content: Annotated[str, typer.Argument(help="The text, or - to read standard input.")],
     title: Annotated[str | None, typer.Option(help="A title, which is searched too.")] = None,
+    key: Annotated[str | None, typer.Option(help="Replace the entry that has this key.")] = None,
     tags: Tags = None,
     namespace: Namespace = None,
     force_unsafe: ForceUnsafe = False,
@@ -51,7 +52,7 @@ def add(
     text = _standard_input() if content == "-" else content
     added = _run(
         _store(memory, embed=not keywords_only),
-        lambda store: _handle(store, agent, user).add(text, title, tags, namespace, force_unsafe),
+        lambda store: _handle(store, agent, user).add(text, title, tags, namespace, force_unsafe, key=key),
     )
     _print(added, as_json, added["id"])
 
@@ -130,6 +131,23 @@ def delete(
     if not _run(_store(_existing(memory)), lambda store: _handle(store, agent, user).delete(id)):
         raise _not_found(id)
     _print({"deleted": id}, as_json, f"Deleted {id}.")
+
+
+@app.command("forget-conversation")
+def forget_conversation(
+    session: Annotated[str, typer.Argument(help="The session's id.")],
+    app_name: Annotated[str, typer.Option("--app", help="The app's name, as an entry's origin shows it.")],
+    user: Annotated[str, typer.Option(help="The session's user.")],
+    memory: Memory = DEFAULT_MEMORY,
+    as_json: Json = False,
+) -> None:
+    """Remove what a conversation wrote to memory, and restore what it replaced."""
+    count = _run(
+        _store(_existing(memory)),
+        lambda store: store.forget_conversation(app_name=app_name, user_id=user, session_id=session),
+    )
+    nothing = f"Memory has nothing from session {session!r} of app {app_name!r} and user {user!r}."
+    _print({"entries": count}, as_json, f"Entries that it had a part in: {count:,}." if count else nothing)
 
 
 @app.command()
@@ -292,9 +310,14 @@ def _describe(entry: "Entry") -> str:
     facts += [f"by {entry['author']}"] if entry["author"] else []
     if entry["source"]:
         facts.append(f"{entry['source']}:{entry['line']}" if entry["line"] else entry["source"])
+    facts += [f"key {entry['key']}"] if entry["key"] else []
+    if origin := entry["origin"]:
+        facts.append(f"from app {origin['app_name']}, session {origin['session_id']}")
     facts += [f"#{tag}" for tag in entry["tags"]]
     text = entry["content"] if entry["value"] is None else json.dumps(entry["value"], ensure_ascii=False)
     body = f"{entry['title']}\n{text}" if entry["title"] else text
+    if origin and origin["quote"]:
+        body += f"\nLearned from: {json.dumps(origin['quote'], ensure_ascii=False)}"
     return "  ".join(facts).replace("\n", " ") + "\n" + _indented(body)
 
 

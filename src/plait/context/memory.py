@@ -27,6 +27,14 @@ def memory_of(scope: Scope) -> "AgentMemory":
     return InterceptedMemory(handle, partial(_as_step, scope))
 
 
+def memory_for_step(scope: Scope, path: str) -> "AgentMemory":
+    """A handle for the step at `path` to make its one write with. Making it again after a crash stores nothing."""
+    from plait.memory.intercepted import InterceptedMemory
+
+    perform = partial(_outside_a_step, scope, idempotency_key=scope.run.unique(path))
+    return InterceptedMemory(direct_memory(scope), perform)
+
+
 def direct_memory(scope: Scope) -> "AgentMemory":
     """A handle for code that is itself a step, and only reads."""
     store = scope.run.settings.memory
@@ -34,7 +42,10 @@ def direct_memory(scope: Scope) -> "AgentMemory":
         raise GraphError(
             f"{scope.actor.author!r} uses memory, but the Runner has none. Pass Runner(memory=...)."
         )
-    return store.for_agent(scope.actor.agent_id, scope.run.key.user_id)
+    key, turn = scope.run.key, scope.run.head.invocation_id
+    return store.for_agent(scope.actor.agent_id, key.user_id)._within_run(
+        {"app_name": key.app_name, "session_id": key.session_id, "invocation_id": turn, "quote": None}
+    )
 
 
 async def _as_step(scope: Scope, call: "MemoryCall") -> Any:

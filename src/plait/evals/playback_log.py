@@ -25,8 +25,9 @@ from plait.sessions.step_log import request_settings
 
 _TIMEOUT = "langgraph.errors:NodeTimeoutError"
 _LIMIT = "plait.errors:LimitExceeded"
-# With live models these are done for real. The window's bookmark depends on what the models say.
-_LIVE_KINDS = ("model", "window")
+# With live models these are done for real. The window's bookmark depends on what the models say, and so
+# does learning, which writes nothing in a replay.
+_LIVE_KINDS = ("model", "window", "learning")
 _NAMES = {"model": "request to the model", "interrupt": "interrupt", "wait": "wait", "": "call"}
 
 # Messages as JSON, by their objects' ids. Holding an object keeps its id from being used again.

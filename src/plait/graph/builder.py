@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 from langgraph.constants import END, START
 
 from plait.agents.base import BaseAgent, check_name
+from plait.agents.learning.settings import Learning
 from plait.agents.loop import DEFAULT_TOOL_ITERATIONS, ToolLoop
 from plait.agents.prompts import Instruction
 from plait.agents.toolbox import Tools
@@ -141,7 +142,7 @@ class StateGraph(Generic[S]):
         generation_config: GenerateContentConfig | None = None,
         output_schema: Any = None,
         history_limit: int | None = None,
-        memory: bool = False,
+        memory: bool | Learning = False,
         tool_choice: str = "auto",
         output_key: str | None = None,
         middleware: Sequence[Middleware] | None = None,
@@ -152,8 +153,9 @@ class StateGraph(Generic[S]):
 
         Its reply must fit `output_schema`, a pydantic model or a JSON Schema, if there is one.
         `history_limit` drops the oldest turns, whole, until at most that many messages are sent; the
-        current turn is never cut. `memory` recalls before the call, and adds tools to remember, recall
-        and forget. `tool_choice` is `"auto"`, `"none"`, or for the first reply alone `"required"` or a
+        current turn is never cut. `memory` recalls before the call, and adds tools to remember, recall,
+        revise and forget; a `Learning` also learns from the user's message after the reply.
+        `tool_choice` is `"auto"`, `"none"`, or for the first reply alone `"required"` or a
         tool's name. `output_key` names a state key that gets the answer: its text, or with an
         `output_schema` its validated object. `middleware` goes inside the runner's. `window` keeps each
         request within a number of tokens.

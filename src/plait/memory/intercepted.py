@@ -13,7 +13,17 @@ from plait.memory.store import AgentMemory
 
 _READS = ("search", "list", "get", "history", "sessions", "events", "scratch_get", "scratch_list")
 _SESSIONS = ("start_agent_session", "start_session", "end_session")
-_WRITES = ("add", "update", "delete", "index", "export", "log_event", "scratch_set", "scratch_delete")
+_WRITES = (
+    "add",
+    "_store_facts",
+    "update",
+    "delete",
+    "index",
+    "export",
+    "log_event",
+    "scratch_set",
+    "scratch_delete",
+)
 
 
 class MemoryCall(NamedTuple):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from plait.errors import InvalidArgument
 from plait.memory import checks, edits
 from plait.memory.backends.base import Connection
 from plait.memory.engine import Engine
@@ -24,7 +25,7 @@ from plait.memory.results import (
     SessionRecord,
     Version,
 )
-from plait.memory.scope import DEFAULT, PRIVATE, Caller
+from plait.memory.scope import DEFAULT, PRIVATE, Caller, agent_of
 from plait.memory.tables import activity, entries
 from plait.memory.tables.entries import Record, new_id
 
@@ -75,11 +76,14 @@ class MemoryMethods(ABC):
         tags: Iterable[str] | None = None,
         namespace: str | None = None,
         force_unsafe: bool = False,
+        *,
+        key: str | None = None,
     ) -> Added:
         """Remember a text, and return its `id` and `namespace`.
 
         It goes to `namespace`, else to the agent's private one, else to `default`. If the same title
-        and text are there already, that entry gains the tags and its id is returned.
+        and text are there already, that entry gains the tags and its id is returned. If an entry there
+        has this `key`, it is replaced, and its text goes to its `history`.
         """
         caller = self._caller()
         record = Record(
@@ -90,9 +94,17 @@ class MemoryMethods(ABC):
             tags=[checks.safe_text(tag, "A tag", force_unsafe) for tag in checks.tags(tags)],
             author=caller.agent or None,
             session_id=caller.session,
+            note_key=None if key is None else checks.safe_text(key, "The key", force_unsafe, checks.MAX_NAME),
+            origin=caller.origin,
         )
-        key = self._receipt_key("add", record.namespace, record.digest, sorted(record.tags))
-        return await self._engine.call(lambda: edits.add(self._engine, caller, record, key))
+        if key and agent_of(record.namespace) and not caller.view_of(record.namespace):
+            raise InvalidArgument(
+                f"Agent {caller.agent!r} can't use a key in {record.namespace!r}: it would replace another "
+                "agent's private entry. Leave out the key."
+            )
+        call = (record.namespace, record.digest, sorted(record.tags), *filter(None, [key]))
+        receipt_key = self._receipt_key("add", *call)
+        return await self._engine.call(lambda: edits.add(self._engine, caller, record, receipt_key))
 
     async def search(
         self,
@@ -148,7 +160,11 @@ class MemoryMethods(ABC):
 
         def read(db: Connection) -> builtins.list[Version]:
             record = edits.get(db, caller, id)
-            return entries.versions(db, [record])[record.seq] if record else []
+            texts = entries.earlier_texts(db, [record])[record.seq] if record else []
+            return [
+                Version(content=text.content, replaced_at=text.replaced_at, replaced_by=text.replaced_by)
+                for text in texts
+            ]
 
         return await self._engine.read(read)
 

@@ -6,6 +6,15 @@ from typing import Any, Generic, TypedDict, TypeVar
 T = TypeVar("T")
 
 
+class Origin(TypedDict):
+    """The turn that wrote an entry's text, and the user's words if it was learned from them."""
+
+    app_name: str
+    session_id: str
+    invocation_id: str
+    quote: str | None
+
+
 class Entry(TypedDict):
     """A memory. `source` and `line` say where an indexed chunk is from. `value` is a LangGraph item's."""
 
@@ -20,6 +29,8 @@ class Entry(TypedDict):
     source: str | None
     line: int | None
     value: dict[str, Any] | None
+    key: str | None
+    origin: Origin | None
     created_at: str
     updated_at: str
 

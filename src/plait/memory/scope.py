@@ -5,10 +5,11 @@ Entries lie in buckets, one for each user and namespace. A namespace covers thos
 """
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from plait.errors import InvalidArgument
 from plait.memory import checks
+from plait.memory.results import Origin
 
 PRIVATE = "agent-runtime:"
 SHARED = "shared"
@@ -21,14 +22,18 @@ NOBODY = ""
 class View:
     """The buckets that a read covers: the user's and the common ones, under the namespaces in `roots`.
 
-    With no roots, it covers every namespace that is not private.
+    With no roots, it covers every namespace that is not private. An `exact` view covers only the user's
+    own bucket of its one root.
     """
 
     user: str
     roots: tuple[str, ...] = ()
+    exact: bool = False
 
     def condition(self) -> tuple[str, list[object]]:
         """SQL that picks the visible rows of `memory_buckets b`, and its parameters."""
+        if self.exact:
+            return "b.user_id = ? AND b.namespace = ?", [self.user, *self.roots]
         parameters: list[object] = [self.user, NOBODY]
         for root in self.roots:
             # "0" is the character after "/".
@@ -41,11 +46,12 @@ class View:
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """The user and agent on whose behalf a call is made, and their open memory session."""
+    """The user and agent on whose behalf a call is made, their open memory session, and their run."""
 
     user: str = NOBODY
     agent: str = NOBODY
     session: str | None = None
+    origin: Origin | None = field(default=None, compare=False)
 
     def view(self, namespace: str | None = None, include_shared: bool | None = None) -> View:
         """The view that a search with these arguments covers."""

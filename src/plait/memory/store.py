@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Literal
 
 from plait.errors import InvalidArgument
-from plait.memory import checks, embedders
+from plait.memory import checks, embedders, forgetting, learned
 from plait.memory.backends import backend_at
 from plait.memory.bindings import Bindings
 from plait.memory.embedders import Embedder
 from plait.memory.engine import Engine, GuardedEngine
 from plait.memory.methods import MemoryMethods
-from plait.memory.results import Entry, Owner, Page
+from plait.memory.results import Entry, Origin, Owner, Page
 from plait.memory.scope import NOBODY, Caller
 from plait.memory.tables import maintenance
 
@@ -58,6 +58,10 @@ class AgentMemory(MemoryMethods):
         """End this handle's session, if it has one. The store stays open."""
         await self.end_session()
 
+    def _within_run(self, origin: Origin) -> "AgentMemory":
+        """A handle whose writes have this origin."""
+        return AgentMemory(self._engine, replace(self._fixed, origin=origin), self._prefix)
+
     async def _guard_against_erasure(self) -> None:
         """Make this handle's later writes raise `ErasedMeanwhile` if any user is erased from now on.
 
@@ -74,6 +78,17 @@ class AgentMemory(MemoryMethods):
             lambda: self._engine.searcher.search(view, text, top_k, [], related_only=True)
         )
         return [record.entry() for record, _ in found]
+
+    async def _similar_notes(self, message: str, namespace: str | None) -> list[learned.Note]:
+        """The notes that a fact learned from this message may replace."""
+        where, text = self._fixed.destination(namespace), checks.query(message)
+        return await self._engine.call(lambda: learned.similar_notes(self._engine, self._fixed, where, text))
+
+    async def _store_facts(self, facts: list[learned.Fact], namespace: str | None) -> list[str]:
+        where, key = self._fixed.destination(namespace), self._receipt_key("learn")
+        return await self._engine.call(
+            lambda: learned.store_facts(self._engine, self._fixed, where, facts, key)
+        )
 
     def _caller(self) -> Caller:
         return self._fixed
@@ -151,6 +166,16 @@ class MemoryStore(MemoryMethods):
         """Delete all that the store has of a user, and return the number of entries. Then `compact`."""
         user = checks.user_id(user_id)
         return await self._engine.write(user, lambda db: maintenance.erase_user(db, user))
+
+    async def forget_conversation(self, *, app_name: str, user_id: str, session_id: str) -> int:
+        """Remove what a conversation's runs wrote, history included, and restore what they replaced.
+
+        A text that another conversation also said stays, and so does a later change. Returns the number of
+        entries that the conversation had a part in.
+        """
+        user = checks.user_id(user_id)
+        names = checks.text(app_name, "The app name"), checks.text(session_id, "The session id")
+        return await self._engine.write(user, lambda db: forgetting.forget_conversation(db, user, *names))
 
     async def import_from(self, folder: str | os.PathLike[str]) -> int:
         """Add what an export has and this store lacks, each for its owner. Returns the entries added."""

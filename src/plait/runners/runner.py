@@ -100,12 +100,7 @@ class Runner:
             max_parallel,
             max_parallel_model_calls,
             Prices(prices),
-            [
-                model
-                for _, loop in agent._loops()
-                for model in (loop.model, loop.window and loop.window.summarizer)
-                if model
-            ],
+            [model for _, loop in agent._loops() for model in loop.models],
         )
         if not (on_interrupt is None or callable(on_interrupt)):
             raise InvalidArgument("on_interrupt must be a function, which is given an InterruptNotice.")

@@ -104,6 +104,11 @@ class Budget:
             if not self._under_way:
                 self._started = 0
 
+    def check(self) -> None:
+        """Raise `LimitExceeded` if a model call would be refused now. This doesn't end the run."""
+        if error := self._exceeded(0, 0.0):
+            raise error
+
     async def _load_prices(self, model: Model, halt: Callable[[Exception], Exception]) -> None:
         await self._prices.load(model)
         if self._limits.max_cost is None:

@@ -63,6 +63,7 @@ async def open_turn(
         writer.clear_journal()
         run.log.begin_turn(record=run.settings.record, has_memory=run.settings.memory is not None)
         _record(writer, message)
+        head.message_seq = writer.event_count
         execution.begin_turn(message)
     else:
         await execution.reopen_turn()

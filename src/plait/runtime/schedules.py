@@ -36,6 +36,8 @@ _NICKNAMES = {
     "@annually": "0 0 1 1 *",
 }
 _MAX_CRON_LENGTH = 500
+# What the invocation id of a turn that a schedule began starts with.
+INVOCATION_PREFIX = "schedule-"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -177,7 +179,7 @@ def next_time(cron: object, timezone: object, after: float) -> float:
 async def _send(app: App, stored: _Stored) -> tuple[_Stored, SessionKey | None]:
     schedule = stored.schedule
     # The same after a crash, so that this time's message is queued once.
-    key = f"schedule-{digest(f'{schedule.name} {schedule.next_at}')}"
+    key = f"{INVOCATION_PREFIX}{digest(f'{schedule.name} {schedule.next_at}')}"
     when = datetime.fromtimestamp(schedule.next_at, UTC).strftime("%Y%m%dT%H%M%SZ")
     inbox = app.inbox(schedule.user_id, schedule.session_id or f"{schedule.name:.80}-{when}-{key[-6:]}")
     submission = Submission(

@@ -23,6 +23,15 @@ class MemoryOwner(BaseModel):
     entries: int
 
 
+class MemoryOrigin(BaseModel):
+    """The turn that wrote an entry's text, and the user's words if it was learned from them."""
+
+    app_name: str
+    session_id: str
+    invocation_id: str
+    quote: str | None
+
+
 class MemoryEntry(BaseModel):
     """Only the results of a search have a `score` and a `rank`."""
 
@@ -37,6 +46,8 @@ class MemoryEntry(BaseModel):
     source: str | None
     line: int | None
     value: dict[str, Any] | None
+    key: str | None
+    origin: MemoryOrigin | None
     created_at: str
     updated_at: str
     score: float | None = None
@@ -53,11 +64,18 @@ class NewEntry(Edit):
     title: str | None = None
     tags: list[str] = Field(default_factory=list)
     namespace: str | None = None
+    key: str | None = None
 
 
 class Added(BaseModel):
     id: str
     namespace: str
+
+
+class Forgotten(BaseModel):
+    """How many entries the conversation had a part in."""
+
+    entries: int
 
 
 async def _store(api: Api) -> MemoryStore:
@@ -128,21 +146,21 @@ async def list_entries(
     page = await memory.list(
         namespace=namespace, tag_filter=tag, include_shared=include_shared, limit=limit, cursor=cursor
     )
-    items = [MemoryEntry(**entry) for entry in page["items"] if viewer.may_see(entry)]
+    items = [MemoryEntry.model_validate(entry) for entry in page["items"] if viewer.may_see(entry)]
     return Page(items=items, next_cursor=page["next_cursor"])
 
 
 @router.post("/entries", status_code=201)
 async def add_entry(viewer: Viewer, body: NewEntry) -> Added:
-    """Remember a text. If the same one is there already, this gives its id."""
-    return Added(**await viewer.memory.add(body.content, body.title, body.tags, body.namespace))
+    """Remember a text. If the same one is there already, this gives its id. A `key` replaces its entry."""
+    return Added(**await viewer.memory.add(body.content, body.title, body.tags, body.namespace, key=body.key))
 
 
 @router.patch("/entries/{id}")
 async def edit_entry(id: PathId, viewer: Viewer, body: Edit) -> MemoryEntry:
     """Replace an entry's text."""
     await viewer.entry(id)
-    return MemoryEntry(**await viewer.memory.update(id, body.content))
+    return MemoryEntry.model_validate(await viewer.memory.update(id, body.content))
 
 
 @router.delete("/entries/{id}", status_code=204)
@@ -151,3 +169,14 @@ async def delete_entry(id: PathId, viewer: Viewer) -> None:
     if (await viewer.entry(id))["user_id"] != viewer.memory.user_id:
         raise InvalidArgument(f"Entry {id!r} is common to all users. To delete it, leave out the user.")
     await viewer.memory.delete(id)
+
+
+@router.delete("/conversations/{session}")
+async def forget_conversation(
+    session: PathId, api: Api, store: Store, caller: CallerAccess, user: str | None = None
+) -> Forgotten:
+    """Remove what a session of this app wrote to memory, and restore what it replaced. The session stays."""
+    if (user := caller.narrow(user)) is None:
+        raise InvalidArgument("Name the conversation's user, with ?user=.")
+    count = await store.forget_conversation(app_name=api.runner.app_name, user_id=user, session_id=session)
+    return Forgotten(entries=count)

@@ -99,6 +99,8 @@ class Head:
     # Whether the turn has journal records in storage.
     journaled: bool = False
     invocation_id: str = ""
+    # The `seq` of the event with the message that began the turn, or 0.
+    message_seq: int = 0
     # Makes the turn's interrupt ids and idempotency keys unique, even if a caller reuses an invocation id.
     nonce: str = ""
     tokens: dict[str, Any] = field(default_factory=dict)
@@ -138,7 +140,7 @@ class Head:
             raise StorageError("The database is damaged: a session's head can't be read.") from error
 
     def begin_turn(self, invocation_id: str | None = None) -> None:
-        self.invocation_id, self.nonce = invocation_id or new_id(), new_id()
+        self.invocation_id, self.nonce, self.message_seq = invocation_id or new_id(), new_id(), 0
         self.tokens, self.model_calls, self.questions, self.answered, self.error = {}, 0, {}, [], None
         self.turn_format, self.takeovers, self.dollars, self.recorded = FORMAT, 0, 0.0, False
 

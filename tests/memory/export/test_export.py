@@ -102,9 +102,9 @@ async def test_new_export_replaces_the_old_one_and_spares_other_files(quick, tmp
     ("old", "new", "message"),
     [
         ("<!-- plait-end {} -->", "", "cut off"),
-        ('"format": 1', '"format": 2', "newer release"),
+        ('"format": 2', '"format": 3', "newer release"),
         ("> second", "second", "line 6 is no heading"),
-        ('"format": 1} -->', '"format": 2} -->\nA new kind of line', "newer release"),
+        ('"format": 2} -->', '"format": 3} -->\nA new kind of line', "newer release"),
         ("> second", "", "no text"),
         ("> second", "> second\n\n## Typed in\n> third", "heading on line 8 has no record"),
         ("> second", "> second\n#hashtag", "heading on line 7 has no record"),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from plait.agents.loop import ToolLoop
+from plait.agents.loop import ToolLoop, learn_after_reply
 from plait.graph.nodes.base import Node, NodeCall, answered
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE_ID, STATE_KEY_LAST_TOOL_RESPONSE, STATE_KEY_MESSAGES
 from plait.tools import BaseToolset
@@ -19,6 +19,7 @@ class LlmNode(Node):
     async def run(self, call: NodeCall) -> Any:
         reply = await self.loop.run(call.scope)
         assert reply.answer is not None
+        await learn_after_reply([(self.loop, call.scope)], call.scope, reply.answer.content.get_text())
         call.truncated = reply.answer.truncated
         update = answered(call.name, reply.answer.content.get_text(), structured=reply.structured)
         update |= {STATE_KEY_MESSAGES: reply.messages, STATE_KEY_LAST_RESPONSE_ID: reply.answer.id}

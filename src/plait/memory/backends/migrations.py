@@ -74,4 +74,17 @@ MIGRATIONS: list[list[str]] = [
         """UPDATE memory_buckets SET stale_terms =
             (SELECT coalesce(max(e.seq), 0) FROM memory_entries e WHERE e.bucket = memory_buckets.seq)""",
     ],
+    [
+        # The key that `add` takes. `key` is a LangGraph item's.
+        "ALTER TABLE memory_entries ADD COLUMN note_key {name}",
+        """CREATE UNIQUE INDEX memory_entries_note_keys ON memory_entries (bucket, note_key)
+            WHERE note_key IS NOT NULL""",
+        # What else is restored with a version's text, as JSON.
+        "ALTER TABLE memory_versions ADD COLUMN fields TEXT",
+        f"""CREATE TABLE memory_origins (
+            seq {{serial}}, {_ENTRY}, version {{integer}} NOT NULL, app_name {{name}} NOT NULL,
+            session_id {{name}} NOT NULL, said_at TEXT NOT NULL, origin TEXT,
+            UNIQUE (entry, version, app_name, session_id))""",
+        "CREATE INDEX memory_origins_conversation ON memory_origins (app_name, session_id)",
+    ],
 ]

@@ -133,7 +133,8 @@ class PostgresConnection(Connection):
         return rows["entry"].astype(np.int64), rows["product"].astype(np.float32)
 
     def compact(self) -> None:
-        tables = "buckets entries tags versions terms vectors word_vectors sessions events scratch receipts"
+        tables = "buckets entries tags versions origins terms vectors word_vectors"
+        tables += " sessions events scratch receipts"
         self.run(f"VACUUM (FULL, ANALYZE) {', '.join(f'memory_{name}' for name in tables.split())}")
 
     def close(self) -> None:

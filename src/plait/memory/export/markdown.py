@@ -1,6 +1,6 @@
 """The Markdown of an export: a heading and a quote for each record, with its other fields in a comment.
 
-<!-- plait-memory {"format": 1} -->
+<!-- plait-memory {"format": 2} -->
 # shared
 
 ## Refund policy
@@ -20,7 +20,7 @@ from typing import Any
 
 from plait.errors import InvalidArgument
 
-FORMAT = 1
+FORMAT = 2
 _COMMENT = re.compile(r"<!-- plait-(\w+) (.*) -->")
 _UNSEEN = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -65,7 +65,7 @@ def parse(text: str) -> list[Block]:
         in_record, heading = len(found) > 1 and found[-1][0].kind != "end", 0
         if comment:
             found.append((Block(comment[1], _fields(comment[2], number), "", line=number), []))
-            if found[0][0].fields.get("format") != FORMAT:
+            if found[0][0].fields.get("format") not in range(1, FORMAT + 1):
                 raise InvalidArgument("it is from a newer release of Plait, or its first line was changed")
         elif line.startswith(">") and in_record:
             found[-1][1].append(line[1:].removeprefix(" "))

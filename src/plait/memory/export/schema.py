@@ -31,6 +31,7 @@ Name = Annotated[str, Field(min_length=1, max_length=checks.MAX_NAME), AfterVali
 Key = Annotated[str, Field(max_length=checks.MAX_KEY), AfterValidator(_storable)]
 Path = Annotated[str, Field(max_length=checks.MAX_PATH), AfterValidator(_storable)]
 Id = Annotated[str, Field(max_length=checks.MAX_ID), AfterValidator(_storable)]
+Tags = Annotated[list[Name], AfterValidator(checks.tags)]
 Timestamp = Annotated[str, AfterValidator(_timestamp)]
 Json = Annotated[str, AfterValidator(_json)]
 Seconds = Annotated[float, Field(ge=0, lt=10 * checks.MAX_SECONDS)]
@@ -40,10 +41,31 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
 
 
+class ExportedOrigin(_Strict):
+    app_name: Name
+    session_id: Name
+    invocation_id: Name
+    quote: Text | None = None
+
+
+class ExportedStatement(_Strict):
+    origin: ExportedOrigin | None = None
+    said_at: Timestamp
+
+
+class ExportedFields(_Strict):
+    title: Name | None = None
+    tags: Tags
+    author: Id | None = None
+    updated_at: Timestamp
+
+
 class ExportedVersion(_Strict):
     content: Text
     replaced_at: Timestamp
     replaced_by: Id | None = None
+    fields: ExportedFields | None = None
+    statements: list[ExportedStatement] = []
 
 
 class ExportedEntry(_Strict):
@@ -53,8 +75,9 @@ class ExportedEntry(_Strict):
     user_id: Id
     namespace: Name
     key: Key
+    note_key: Name | None = None
     title: Name | None = None
-    tags: Annotated[list[Name], AfterValidator(checks.tags)]
+    tags: Tags
     author: Id | None = None
     session_id: Name | None = None
     source: Path | None = None
@@ -65,6 +88,7 @@ class ExportedEntry(_Strict):
     created_at: Timestamp
     updated_at: Timestamp
     history: list[ExportedVersion] = []
+    statements: list[ExportedStatement] = []
     content: Text = ""
 
     @model_validator(mode="after")

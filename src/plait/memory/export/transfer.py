@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -20,10 +21,11 @@ from plait.memory.backends.base import Connection
 from plait.memory.engine import Engine
 from plait.memory.export import markdown
 from plait.memory.export.markdown import Block
-from plait.memory.export.schema import ACTIVITY, Activity, ExportedEntry
+from plait.memory.export.schema import ACTIVITY, Activity, ExportedEntry, ExportedStatement
 from plait.memory.scope import Caller
-from plait.memory.tables import activity, entries
-from plait.memory.tables.entries import Record
+from plait.memory.tables import activity, entries, origins
+from plait.memory.tables.entries import EarlierText, Record, Vector
+from plait.memory.tables.origins import CURRENT, Statement
 from plait.types import explain
 
 _BATCH = 256
@@ -83,14 +85,22 @@ def _entries(db: Connection, user: str, namespace: str) -> Iterator[Block]:
     while records := entries.in_bucket(
         db, user, namespace, "e.seq > ? ORDER BY e.seq LIMIT ?", after, _BATCH
     ):
-        history = entries.versions(db, records)
+        texts = entries.earlier_texts(db, records)
+        said = origins.statements(db, list(texts))
         for record in records:
-            fields = asdict(record) | {"history": history[record.seq] or None}
+            history = [_version(text, said.get((record.seq, text.seq), [])) for text in texts[record.seq]]
+            statements = [each._asdict() for each in said.get((record.seq, CURRENT), [])]
+            fields = asdict(record) | {"history": history or None, "statements": statements or None}
             fields = {name: fields[name] for name in ExportedEntry.model_fields if fields[name] is not None}
             del fields["content"]
             heading = record.title or record.created_at[:19].replace("T", " ")
             yield Block("entry", fields, record.content, heading)
         after = records[-1].seq
+
+
+def _version(text: EarlierText, statements: list[Statement]) -> dict[str, Any]:
+    fields = text._asdict() | {"statements": [each._asdict() for each in statements]}
+    return {name: value for name, value in fields.items() if name != "seq" and value not in (None, [])}
 
 
 def _activity(db: Connection, caller: Caller) -> Iterator[Block]:
@@ -160,22 +170,34 @@ def _validated(block: Block) -> ExportedEntry | Activity:
 
 
 def _import_entries(engine: Engine, batch: list[ExportedEntry]) -> int:
-    pairs = [(Record(**item.model_dump(exclude={"history"})), item.history) for item in batch]
+    pairs = [(Record(**item.model_dump(exclude={"history", "statements"})), item) for item in batch]
     with engine.backend.read() as db:
         pairs = [pair for pair in pairs if not _exists(db, pair[0])]
     vectors, count = engine.embed([record.text for record, _ in pairs]), 0
     with engine.write_transaction(None) as db:
-        for (record, history), vector in zip(pairs, vectors, strict=True):
+        for (record, item), vector in zip(pairs, vectors, strict=True):
             if not _exists(db, record):
-                entries.insert(db, record, vector)
-                for version in history:
-                    entries.keep_version(db, record, version.model_dump())
+                _insert(db, record, vector, item)
                 count += 1
     return count
+
+
+def _insert(db: Connection, record: Record, vector: Vector | None, item: ExportedEntry) -> None:
+    entries.insert(db, record, vector)
+    origins.add(db, record.seq, _statements(item.statements))
+    for version in item.history:
+        seq = entries.keep_version(db, record, EarlierText(**version.model_dump(exclude={"statements"})))
+        origins.add(db, record.seq, _statements(version.statements), seq)
+
+
+def _statements(exported: list[ExportedStatement]) -> list[Statement]:
+    return [Statement(**each.model_dump()) for each in exported]
 
 
 def _exists(db: Connection, record: Record) -> bool:
     sql = """SELECT 1 FROM memory_entries WHERE id = ? UNION ALL
         SELECT 1 FROM memory_entries e JOIN memory_buckets b ON b.seq = e.bucket
         WHERE b.user_id = ? AND b.namespace = ? AND e.key = ?"""
-    return db.one(sql, record.id, record.user_id, record.namespace, record.key) is not None
+    if db.one(sql, record.id, record.user_id, record.namespace, record.key):
+        return True
+    return bool(record.note_key and entries.beside(db, record, "e.note_key = ?", record.note_key))

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -164,12 +165,14 @@ def _put(db: Connection, caller: Caller, draft: Record, vector: Vector | None, d
     if delete:
         edits.delete(db, caller, old)
     elif old is None:
-        entries.insert(db, draft, vector)
+        edits.insert(db, replace(draft, origin=caller.origin), vector)
     else:
-        if old.value is None:
-            edits.keep_version(db, caller, old)
         changes = {name: getattr(draft, name) for name in ("content", "value", "title", "ttl", "expires_at")}
-        entries.rewrite(db, old, vector, **changes)
+        if old.value == draft.value:
+            edits.repeat(db, entries.rewrite(db, old, vector, **changes), caller.origin)
+        else:
+            # Without its key, a note that has become an item is out of reach of `add`.
+            edits.replace_text(db, caller, old, vector, caller.origin, note_key=None, **changes)
 
 
 def _select(db: Connection, view: View, where: str, *parameters: object) -> list[Record]:

@@ -5,13 +5,14 @@ import json
 import time
 import unicodedata
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from plait.memory.backends.base import Connection, Floats
-from plait.memory.results import Entry, Version, timestamp
+from plait.memory.results import Entry, Origin, timestamp
 from plait.memory.scope import View
+from plait.memory.tables import origins
 from plait.memory.tables.terms import document_terms
 
 
@@ -41,9 +42,22 @@ class Vector(NamedTuple):
     words: WordVectors | None = None
 
 
+class EarlierText(NamedTuple):
+    """A version of an entry. `fields` has the title, tags, author and date that went with it, if known."""
+
+    content: str
+    replaced_at: str
+    replaced_by: str | None
+    fields: dict[str, Any] | None
+    seq: int = 0
+
+
 @dataclass(slots=True, kw_only=True)
 class Record:
-    """An entry as it is stored. `key` names it in a LangGraph store, and is its id unless put there."""
+    """An entry as it is stored. `key` names it in a LangGraph store, and is its id unless put there.
+
+    `note_key` is the key that `add` takes. `origin` is read from the table of origins, and not written with the row.
+    """
 
     seq: int = 0
     bucket: int = 0
@@ -51,6 +65,8 @@ class Record:
     namespace: str
     id: str = field(default_factory=new_id)
     key: str | None = None
+    note_key: str | None = None
+    origin: Origin | None = None
     content: str
     title: str | None = None
     tags: list[str] = field(default_factory=list)
@@ -97,14 +113,16 @@ class Record:
             source=self.source,
             line=self.line,
             value=None if self.value is None else json.loads(self.value),
+            key=self.note_key,
+            origin=self.origin,
             created_at=self.created_at,
             updated_at=self.updated_at,
         )
 
 
 _FIELDS = [f.name for f in fields(Record)]
-_OF_BUCKET = ("user_id", "namespace")
-_COLUMNS = ", ".join(f"b.{name}" if name in _OF_BUCKET else f"e.{name}" for name in _FIELDS)
+_OF_OTHER_TABLES = {"user_id": "b.user_id", "namespace": "b.namespace", "origin": origins.FIRST}
+_COLUMNS = ", ".join(_OF_OTHER_TABLES.get(name, f"e.{name}") for name in _FIELDS)
 _JOIN = "memory_entries e JOIN memory_buckets b ON b.seq = e.bucket"
 _LIVE = "(e.expires_at IS NULL OR e.expires_at > ?)"
 
@@ -125,13 +143,18 @@ def select(db: Connection, view: View, where: str, *parameters: object) -> list[
     ]
     for record in records:
         record.tags = json.loads(str(record.tags))
+        record.origin = record.origin and json.loads(str(record.origin))
     return records
 
 
 def in_bucket(db: Connection, user: str, namespace: str, where: str, *parameters: object) -> list[Record]:
     """Like `select`, in exactly one bucket. The calling code must have checked access to it."""
-    bucket = "b.user_id = ? AND b.namespace = ?"
-    return select(db, View(user, (namespace,)), f"{bucket} AND {where}", user, namespace, *parameters)
+    return select(db, View(user, (namespace,), exact=True), where, *parameters)
+
+
+def beside(db: Connection, record: Record, where: str, value: object) -> Record | None:
+    """An entry that meets a condition, in the bucket that `record` is for."""
+    return next(iter(in_bucket(db, record.user_id, record.namespace, where, value)), None)
 
 
 def namespaces(db: Connection, view: View) -> list[str]:
@@ -175,7 +198,7 @@ def insert(db: Connection, record: Record, vector: Vector | None = None) -> None
 
 def rewrite(db: Connection, old: Record, vector: Vector | None = None, **changes: Any) -> Record:
     """Change an entry. Its vectors are kept only if its text stays the same."""
-    record = replace(old, updated_at=timestamp(), **changes)
+    record = replace(old, **{"updated_at": timestamp(), **changes})
     tokens = _tokens(record)
     row = _row(record, _bump_revision(db, record.user_id, record.namespace, 0)[1], tokens)
     db.run(f"UPDATE memory_entries SET {' = ?, '.join(row)} = ? WHERE seq = ?", *row.values(), record.seq)
@@ -229,16 +252,23 @@ def reindex_terms(db: Connection, record: Record) -> None:
     db.put_terms(record.seq, tokens)
 
 
-def keep_version(db: Connection, record: Record, version: Mapping[str, object]) -> None:
-    db.insert("memory_versions", {"entry": record.seq, **version})
+def keep_version(db: Connection, record: Record, text: EarlierText) -> int:
+    """Add a text to an entry's history, and return the `seq` of that version."""
+    row = text._asdict() | {"entry": record.seq, "fields": text.fields and json.dumps(text.fields)}
+    del row["seq"]
+    return int(db.insert("memory_versions", row, "RETURNING seq"))
 
 
-def versions(db: Connection, records: Sequence[Record]) -> dict[int, list[Version]]:
-    found: dict[int, list[Version]] = {record.seq: [] for record in records}
-    sql = """SELECT entry, content, replaced_at, replaced_by FROM memory_versions
-        WHERE entry = ANY(?) ORDER BY seq"""
-    for seq, content, at, by in db.run(sql, list(found)):
-        found[seq].append(Version(content=content, replaced_at=at, replaced_by=by))
+def drop_version(db: Connection, seq: int) -> None:
+    db.run("DELETE FROM memory_versions WHERE seq = ?", seq)
+
+
+def earlier_texts(db: Connection, records: Sequence[Record]) -> dict[int, list[EarlierText]]:
+    """The history of each entry, oldest first, by its `seq`."""
+    found: dict[int, list[EarlierText]] = {record.seq: [] for record in records}
+    sql = f"SELECT entry, {', '.join(EarlierText._fields)} FROM memory_versions WHERE entry = ANY(?) ORDER BY seq"
+    for entry, content, at, by, kept, seq in db.run(sql, list(found)):
+        found[entry].append(EarlierText(content, at, by, kept and json.loads(kept), seq))
     return found
 
 
@@ -266,7 +296,7 @@ def _tokens(record: Record) -> list[str]:
 
 
 def _row(record: Record, revision: int, tokens: list[str]) -> dict[str, object]:
-    return {name: getattr(record, name) for name in _FIELDS if name not in ("seq", *_OF_BUCKET)} | {
+    return {name: getattr(record, name) for name in _FIELDS if name not in ("seq", *_OF_OTHER_TABLES)} | {
         "tags": json.dumps(record.tags, ensure_ascii=False),
         "digest": record.digest,
         "revision": revision,
