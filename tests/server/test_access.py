@@ -52,6 +52,7 @@ ROUTES = [
     (f"POST {ENTRIES}?user=u", {"content": "new"}, (401, 403, 403, 201, 201)),
     (f"PATCH {ENTRIES}/{{id}}?user=u", {"content": "edited"}, (401, 403, 403, 200, 200)),
     (f"DELETE {ENTRIES}/{{id}}?user=u", None, (401, 403, 403, 204, 204)),
+    ("DELETE /v1/memory/conversations/{session}?user=u", None, (401, 403, 403, 200, 200)),
 ]
 
 

@@ -11,12 +11,13 @@ import pytest
 from plait.agents import Learning, LlmAgent
 from plait.errors import InvalidArgument, ModelError, RunFailed, SessionBusy
 from plait.evals import Recording, replay
-from plait.graph import State, StateGraph
+from plait.graph import State, StateGraph, interrupt
 from plait.memory import MemoryStore
+from plait.middleware import Middleware
 from plait.runners import Runner
 from plait.sessions import InMemorySessionService, SqlSessionService
 from plait.storage.base import SessionKey
-from plait.testing import ScriptedModel, tool_call
+from plait.testing import Clock, ScriptedModel, tool_call
 from tests.support.graphs import IDS, App, link, texts
 from tests.support.waiting import until
 
@@ -24,8 +25,10 @@ SAID, FACT = "I live in Lisbon", "The user lives in Lisbon."
 
 
 @pytest.fixture
-async def store(tmp_path):
-    async with MemoryStore(tmp_path / "memory.db", embedder=None) as store:
+async def store(request, tmp_path):
+    on_postgres = getattr(request, "param", None) == "postgres"
+    location = request.getfixturevalue("postgres_url") if on_postgres else tmp_path / "memory.db"
+    async with MemoryStore(location, embedder=None) as store:
         yield store
 
 
@@ -83,6 +86,7 @@ async def test_reply_arrives_before_learning_ends_and_outlasts_a_cancel_of_it(st
     assert [message.get_text() for message in (await app.state())["messages"]] == [SAID, "Noted."]
 
 
+@pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
 async def test_correction_replaces_a_note_and_forgetting_its_conversation_restores_it(store):
     moved = facts("The user lives in Porto.", "I live in Porto now", 1)
     teacher = ScriptedModel([facts(), facts("the user lives in Lisbon"), moved])
@@ -181,6 +185,30 @@ async def test_steering_message_is_learned_from(store):
     await app.send("Find a café.")
     await steering[0]
     assert await contents(store) == [FACT]
+
+
+async def test_schedules_message_is_not_learned_from(store):
+    app = App(learner(always(facts())), memory=store)
+    with Clock() as clock:
+        await app.runner.schedule("daily", "@daily", SAID, user_id="u")
+        clock.advance(days=1)
+        assert [result.text for result in await app.runner.run_due()] == ["Noted."]
+    assert await stored(store) == []
+
+
+async def test_middleware_can_pause_learning_which_goes_on_after_the_answer(store):
+    class Consent(Middleware):
+        async def on_model(self, ctx, request, call):
+            if request.output_schema:
+                interrupt("May I remember that?")
+            return await call(request)
+
+    app = App(learner(always(facts()), model=ScriptedModel(["Noted."]), middleware=[Consent()]), memory=store)
+    [question] = (await app.send(SAID)).questions
+    assert await stored(store) == []
+    assert (await app.answer(question, {})).text == "Noted."
+    assert await contents(store) == [FACT]
+    assert [message.get_text() for message in (await app.state())["messages"]] == [SAID, "Noted."]
 
 
 async def test_agent_that_hands_over_learns_after_the_others_reply(store):
