@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from itertools import islice
 
 from plait.runners import Runner
 from plait.runners.runner import app_of
@@ -118,6 +119,31 @@ async def trial(url, count, rng, folder, seconds_between_kills=1.5):
                 await runner.resume(user_id=session.user_id, session_id=session.id)
                 counts["given up"] += 1
 
+    async def whereabouts(item):
+        """What became of an item that had no effect."""
+        kind, number = item.split("-")
+        group = int(number) // GROUP
+        ids = {
+            "timer": ("u", item),
+            "signal": ("u", f"signals-{group}"),
+            "message": ("u", f"messages-{group}"),
+            "schedule": (f"user-{group}", "shared"),
+        }[kind]
+        session = await sessions.get_session(app_name="app", user_id=ids[0], session_id=ids[1])
+        inbox = app_of(runner).inbox(*ids)
+        told = (
+            [(it.get_text(), it.outcome, it.error_message) for it in session.events if not it.execution]
+            if session
+            else []
+        )
+        return (
+            item,
+            session and session.status,
+            told,
+            await inbox.queue(),
+            await inbox.storage.marks(inbox.key),
+        )
+
     async def reaches(total):
         """Wait until this many have taken effect. A slow machine is no failure, and two minutes with none is."""
         count_before, since = 0, time.monotonic()
@@ -125,7 +151,7 @@ async def trial(url, count, rng, folder, seconds_between_kills=1.5):
             if len(done) > count_before:
                 count_before, since = len(done), time.monotonic()
             missing = (item for n in range(count) for kind in KINDS if (item := f"{kind}-{n}") not in done)
-            assert time.monotonic() - since < 120, f"No effect came for {list(missing)[:20]}"
+            assert time.monotonic() - since < 120, [await whereabouts(item) for item in islice(missing, 5)]
             await asyncio.sleep(0.2)
 
     async def is_quiet():
