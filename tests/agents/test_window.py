@@ -1,5 +1,6 @@
 """What a `Window` sends, leaves out and summarizes."""
 
+import asyncio
 import itertools
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from plait.graph import END, State, StateGraph
 from plait.memory import MemoryStore
 from plait.middleware import Blocked, Middleware
 from plait.models import LlmResponse
+from plait.storage.base import SessionKey
 from plait.testing import ScriptedModel, tool_call
 from plait.types import Content, Part, UsageMetadata, as_content
 from tests.agents.windows import (
@@ -31,6 +33,7 @@ from tests.agents.windows import (
     talk,
 )
 from tests.support.graphs import App, link, results, texts
+from tests.support.waiting import until
 
 DOCUMENT = "".join(f'Line {number} says "héllo" 你好.\n' for number in range(150))
 
@@ -106,6 +109,47 @@ async def test_a_failed_summary_is_reported_and_made_up_for(failure):
     assert failures(await app.send()) == []
     assert facts_in(model.requests[-1]) == sorted(numbered(20))
     assert_within(1500, model, writer)
+
+
+async def test_a_passage_that_the_summarizer_keeps_refusing_does_not_hold_up_later_ones():
+    def refuse(request):
+        return ModelError("refused") if "fact-0" in facts_in(request) else summarize(request)
+
+    model, writer = chatty(), ScriptedModel(refuse)
+    app = app_of(model, Window(1000, writer))
+    await talk(app, 20)
+
+    assert set(numbered(10, 10)) <= set(facts_in(model.requests[-1]))
+    assert len(failures(app.events)) == 3
+    assert_within(1000, model, writer)
+
+
+@pytest.mark.parametrize(
+    ("error", "failing"), [(ModelError("down"), {0, 1}), (ModelError("busy", retryable=True), {0, 1, 3})]
+)
+async def test_an_unsteady_summarizer_loses_no_passage(error, failing):
+    calls, model = itertools.count(), chatty()
+    writer = ScriptedModel(lambda request: error if next(calls) in failing else summarize(request))
+    await talk(app_of(model, Window(1000, writer)), 16)
+    assert facts_in(model.requests[-1]) == sorted(numbered(16))
+
+
+async def test_a_steering_message_pushes_out_neither_itself_nor_an_unread_result():
+    async def look(number: int):
+        """Look."""
+        if number == 1:
+            steering.append(asyncio.create_task(app.run(f"Gently. {FILLER * 8}", if_busy="steer")))
+            await until(lambda: app.service._storage.names(SessionKey("app", "u", "s"), "i/"))
+        return f"fact-{number} {FILLER * 20}"
+
+    steering, model = [], ScriptedModel([*(tool_call("look", number=n) for n in range(4)), "Done."])
+    app = app_of(model, Window(1500, max_tool_result_tokens=600), tools=[look])
+    await app.run(f"Go. {FILLER * 6}")
+    await steering[0]
+
+    assert_within(1500, model)
+    assert all(f"fact-{n}" in facts_in(request) for n, request in enumerate(model.requests[1:]))
+    assert [sum("Gently." in text for text in texts(it)) for it in model.requests] == [0, 0, 1, 1, 1]
 
 
 async def test_a_summary_that_runs_on_is_cut_to_its_share():

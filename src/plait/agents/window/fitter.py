@@ -52,6 +52,8 @@ class Fitter:
         self._blocks: list[Block] = []
         # How many of the loop's messages are in `_blocks`, or were.
         self._taken = 0
+        # How many steering messages follow the latest round, or the input.
+        self._steering_at_end = 0
         # What stands for the blocks that are left out, and its position among the others.
         self._note: list[Block] = []
         self._gap = 0
@@ -74,6 +76,7 @@ class Fitter:
         self._reader.private = self._toolbox.has_private
         self._bookmarks = Bookmarks(scope, messages, self._start)
         self._mark: Bookmark = await self._bookmarks.load()
+        has_failed_before = self._mark.summarized < self._mark.cut
         if limit is not None:
             room = limit - len(history.flattened(turn))
             self._mark.cut = max(self._mark.cut, history.oldest_turn(messages, self._start, speaker, room))
@@ -83,7 +86,7 @@ class Fitter:
                 self._blocks.append(self._block(entry, index, pinned=index is None))
             else:
                 self._gap = len(self._blocks)
-        await self._summarize()
+        await self._summarize(may_skip=has_failed_before)
         self._write_note()
 
     async def call(self, model: Model, request: LlmRequest, key: str) -> ModelReply:
@@ -123,8 +126,10 @@ class Fitter:
         for message in rest:
             if message.role == "model":
                 self._blocks.append(self._block((message, next(rest))))
+                self._steering_at_end = 0
             else:
                 self._blocks.append(self._block((message,), pinned=True))
+                self._steering_at_end += 1
 
     def _offer_reader(self) -> None:
         self._mark.offers_reader |= self._reader.has_shortened
@@ -156,7 +161,7 @@ class Fitter:
         usable -= _NOTE_TOKENS + (self._summarizer.limit if self._summarizer else 0)
         self._fit_last_round(usable)
         self._fit_pinned()
-        optional = [block for block in self._blocks[:-1] if not block.pinned]
+        optional = [block for block in self._blocks[: self._latest] if not block.pinned]
         room = usable - self._preamble.tokens - tokens_of(self._required())
         earlier = [block.index for block in optional if block.index is not None and block.index < self._start]
         starts = [at for at, index in enumerate(earlier) if history.starts_turn(self._messages[index])]
@@ -168,8 +173,13 @@ class Fitter:
             await self._summarize()
         self._write_note(self._most() - self._preamble.tokens - tokens_of(self._blocks))
 
+    @property
+    def _latest(self) -> int:
+        """Where the latest round is. A model that never got its results would call the tools again."""
+        return len(self._blocks) - 1 - self._steering_at_end
+
     def _required(self) -> list[Block]:
-        return [*(block for block in self._blocks[:-1] if block.pinned), self._blocks[-1]]
+        return [block for at, block in enumerate(self._blocks) if block.pinned or at == self._latest]
 
     def _most(self) -> int:
         """The largest estimate that may be sent. A short request's count is mostly the provider's own additions."""
@@ -178,12 +188,12 @@ class Fitter:
 
     def _fit_last_round(self, usable: int) -> None:
         """Shorten the latest results further, if the input leaves them less than their usual room."""
-        last = self._blocks[-1]
+        last = self._blocks[self._latest]
         over = self._preamble_with_reader().tokens + tokens_of(self._required()) - usable
         if over > 0 and last.has_results:
             room = message_size(last.messages[-1]).tokens - over
             messages = [*last.whole[:-1], self._reader.shortened(last.whole[-1], room)]
-            self._blocks[-1] = replace(last, messages=messages)
+            self._blocks[self._latest] = replace(last, messages=messages)
             self._offer_reader()
 
     def _fit_pinned(self) -> None:
@@ -213,15 +223,19 @@ class Fitter:
             else:
                 self._dropped_rounds = [*(self._dropped_rounds or ()), block]
 
-    async def _summarize(self) -> None:
-        """Fold in all that is left out and not yet summarized. After a failure, a later call starts from there."""
+    async def _summarize(self, *, may_skip: bool = False) -> None:
+        """Fold in all that is left out and not yet summarized. After a failure, a later call starts from there.
+
+        With `may_skip`, a passage that the summarizer keeps refusing is passed over.
+        """
         summarizer, mark = self._summarizer, self._mark
         if not summarizer:
             return
+        fold = summarizer.fold_or_skip if may_skip else summarizer.fold
         # The earlier turns by themselves first, which makes a summary that the next turn can always use.
         for end in (min(self._start, mark.cut), mark.cut):
             for upto, transcript in summarizer.batches(self._unsummarized(end)):
-                if (summary := await summarizer.fold(mark.summary, transcript)) is None:
+                if (summary := await fold(mark.summary, transcript)) is None:
                     return
                 mark.summary, mark.summarized = summary, upto
                 self._bookmarks.save(mark)
