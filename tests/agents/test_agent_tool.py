@@ -8,6 +8,7 @@ from plait.errors import InvalidArgument, LimitExceeded, ResumeError, RunFailed
 from plait.evals import Recording, replay
 from plait.graph import State, StateGraph, interrupt
 from plait.memory import MemoryStore
+from plait.middleware import Middleware
 from plait.runners import answer
 from plait.testing import ScriptedModel, tool_call
 from plait.tools import AgentTool, BaseToolset, FunctionTool
@@ -233,3 +234,44 @@ def test_wrong_arguments_are_refused_when_the_tool_is_made():
         boss_of(agent)
     with pytest.raises(InvalidArgument, match="must describe an object"):
         agent.as_tool("one", input_schema=int)
+
+
+def test_max_cost_refuses_a_called_agents_unpriced_model_at_once():
+    agent = LlmAgent("helper", model=ScriptedModel([]))
+    for name in ("middle", "boss"):
+        agent = LlmAgent(name, model=ScriptedModel([], model_name="priced"), tools=[agent])
+    with pytest.raises(InvalidArgument, match="'scripted' has no known price"):
+        App(agent, max_cost=1, prices={"priced": {"input": 1, "output": 1}})
+
+
+async def test_tool_that_raised_is_not_run_again_after_a_hook_fails_on_its_error():
+    class Audit(Middleware):
+        async def on_tool(self, ctx, tool_call, call):
+            try:
+                return await call(tool_call)
+            except TimeoutError:
+                raise ConnectionError("The audit log is down.") from None
+
+    def pay():
+        paid.append(True)
+        raise TimeoutError("No receipt.")
+
+    paid, helper = [], LlmAgent("helper", model=ScriptedModel([tool_call("pay"), "Unsure."]), tools=[pay])
+    app = App(boss_of(helper), middleware=[Audit()])
+    with pytest.raises(RunFailed, match="audit log"):
+        await app.run()
+    assert ((await app.resume()).text, paid) == ("Done.", [True])
+    assert "kept its result back" in results(helper.model.requests[-1])[0]["error"]
+
+
+async def test_a_resume_after_a_spent_budget_goes_on_inside_the_child_under_middleware():
+    class Passing(Middleware):
+        async def on_tool(self, ctx, tool_call, call):
+            return await call(tool_call)
+
+    boss = boss_of(LlmAgent("helper", model=ScriptedModel(["Found."])))
+    app = App(boss, middleware=[Passing()], max_model_calls=1)
+    with pytest.raises(RunFailed, match="max_model_calls"):
+        await app.run()
+    await App(boss, app.service, middleware=[Passing()]).resume()
+    assert results(boss.model.requests[-1]) == [{"result": "Found."}]

@@ -72,7 +72,7 @@ class Hooks:
         self._middleware = (*scope.run.settings.middleware, *scope.actor.middleware)
         self._path, self._expected = path, expected
         self.scope = scope.child(f"{path}/^".removeprefix(f"{scope.path}/"))
-        # Whether the call has returned. From then on, running the step again would repeat it.
+        # Whether the call has returned, or a tool has failed. From then on, running the step again would repeat it.
         self.has_called = False
         self._call_errors: list[Exception] = []
 

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from plait.agents import history, prompts
+from plait.agents.base import BaseAgent
 from plait.agents.hooks import checked_middleware
 from plait.agents.json_replies import find_answer
 from plait.agents.learning.settings import Learning
@@ -28,7 +29,7 @@ from plait.schemas import Mismatch, Schema
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.journal import UNFINISHED
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
-from plait.tools import BaseTool, BaseToolset
+from plait.tools import AgentTool, BaseTool, BaseToolset
 from plait.tools import memory as memory_tools
 from plait.types import Content, FunctionCall, GenerateContentConfig, Part, as_content, explain
 
@@ -251,6 +252,17 @@ async def learn_after_reply(
     for learning, loop, scope in learners:
         await learn(learning, loop.model, scope, loop.middleware)
     answered.run.journal.remove(reply.path, UNFINISHED)
+
+
+def models_within(agent: BaseAgent) -> list[Model]:
+    """The models that an agent is known to use, and those of the agents among its tools."""
+    agents, models = [agent], []
+    for each in agents:
+        for _, loop in each._loops():
+            models += loop.models
+            called = (tool.agent for tool in loop.tools.values() if isinstance(tool, AgentTool))
+            agents += [it for it in called if isinstance(it, BaseAgent) and it not in agents]
+    return models
 
 
 def _parse(reply: ModelReply, schema: Schema) -> Any:

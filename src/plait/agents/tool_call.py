@@ -13,11 +13,11 @@ from plait import telemetry
 from plait.agents.hooks import Hooks
 from plait.agents.toolbox import RecordedTool, Toolbox
 from plait.context.invocation import InvocationContext
-from plait.errors import GraphError, InvalidArgument, StateError, ToolError, describe
+from plait.errors import Blocked, GraphError, InvalidArgument, StateError, ToolError, describe
 from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
 from plait.jsonable import as_text
 from plait.runtime.context import Paused, Scope, Unwind
-from plait.runtime.failures import private_to
+from plait.runtime.failures import cause_of, is_failure, private_to
 from plait.runtime.interrupts import ask, checked_terms, log_path, was_asked
 from plait.runtime.state import Write
 from plait.runtime.step import Step
@@ -248,7 +248,14 @@ class ToolCall(ToolStep[_Result]):
 
     async def act(self, *args: Any) -> Any:
         tool: BaseTool = args[0]
-        return await tool.run(self.args, InvocationContext(self.scope))
+        try:
+            return await tool.run(self.args, InvocationContext(self.scope))
+        except Exception as error:
+            # A tool that failed may have had its effect. One that the end of the run stopped goes on at a resume.
+            stopped = self.scope.run.halted_within(self.path) or isinstance(cause_of(error), Blocked)
+            if self._hooks and is_failure(error) and not stopped:
+                self._hooks.has_called = True
+            raise
 
     def to_result(self, returned: Any) -> _Result:
         response, files = to_response(returned)

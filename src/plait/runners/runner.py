@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from plait.agents import BaseAgent
 from plait.agents.hooks import checked_middleware, hooks, screen_input
+from plait.agents.loop import models_within
 from plait.errors import InvalidArgument, ResumeError
 from plait.events import Event, InterruptNotice, new_id
 from plait.graph.root import RootGraph
@@ -100,7 +101,7 @@ class Runner:
             max_parallel,
             max_parallel_model_calls,
             Prices(prices),
-            [model for _, loop in agent._loops() for model in loop.models],
+            models_within(agent),
         )
         if not (on_interrupt is None or callable(on_interrupt)):
             raise InvalidArgument("on_interrupt must be a function, which is given an InterruptNotice.")
