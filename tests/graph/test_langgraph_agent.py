@@ -1,7 +1,7 @@
 import asyncio
 import json
 import operator
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import pytest
 from langchain.agents import create_agent
@@ -17,8 +17,10 @@ from pydantic import BaseModel
 from plait.agents import ChainAgent, LlmAgent
 from plait.errors import GraphError, ResumeError, RunFailed
 from plait.evals import Recording, replay
-from plait.graph import LangGraphAgent
+from plait.graph import GraphAgent, LangGraphAgent
+from plait.graph import StateGraph as PlaitGraph
 from plait.runners import answer
+from plait.runtime.dry_run import try_sessions
 from plait.sessions import SqlSessionService
 from plait.testing import ScriptedModel, tool_call
 from tests.support.graphs import IDS, App, link, results, texts
@@ -337,3 +339,81 @@ def test_graph_must_be_compiled_and_have_messages():
         LangGraphAgent("lang", graph=StateGraph(MessagesState))
     with pytest.raises(GraphError, match="'messages'"):
         LangGraphAgent("lang", graph=link(StateGraph(Bare).add_node("one", lambda _: {}), "one").compile())
+
+
+class Note(BaseModel):
+    path: str
+
+
+class Opener(Note):
+    def model_post_init(self, context):
+        OPENED.append(self.path)
+
+
+class NamedOpener(BaseModel):
+    path: str
+
+    def model_post_init(self, context):
+        OPENED.append(self.path)
+
+
+OPENED = []
+
+
+class Holding(MessagesState):
+    held: Any
+    named: NamedOpener
+
+
+def holding(key, make):
+    def hold(state: Holding):
+        return says(type(state[key]).__name__) if key in state else {key: make(path="a"), **says("Held.")}
+
+    return graph_of(hold, schema=Holding)
+
+
+@pytest.mark.parametrize(("key", "kind"), [("held", Note), ("named", NamedOpener)])
+async def test_state_holds_a_plain_class_or_one_that_its_schema_names(key, kind):
+    app = app_of(holding(key, kind))
+    await app.run()
+    assert (await app.run()).text == kind.__name__
+
+
+async def test_stored_data_runs_no_code_of_a_class_that_the_schema_does_not_name():
+    with pytest.raises(RunFailed, match="doesn't name the class Opener"):
+        await app_of(holding("held", Opener)).run()
+
+    class Earlier(BaseModel):
+        path: str
+
+    # What is stored under a name that now belongs to a class with a hook.
+    Earlier.__qualname__ = "Opener"
+    app = app_of(holding("held", Earlier))
+    await app.run()
+    OPENED.clear()
+    assert (await app_of(holding("held", Note), app.service).run()).text != "Opener"
+    assert OPENED == []
+
+
+async def test_pause_and_state_outlast_a_migration_and_a_rename_of_the_graph_around_it():
+    def ask(state):
+        interrupt("Ok?")
+
+    def deployed(service, node, formerly=None, nodes=(ask, count), **options):
+        lang = LangGraphAgent("lang", graph=graph_of(*nodes, schema=Counted))
+        graph = link(PlaitGraph().add_agent_node(node, lang, formerly=formerly), node)
+        return App(GraphAgent("flow", graph=graph.compile(**options)), service)
+
+    async def refusals(app):
+        return [str(error) async for _, error in try_sessions(app.runner._app, None) if error]
+
+    old = deployed(None, "old")
+    await reply(old, await old.run(), {})
+    paused = await old.run()
+    changes = {"version": 2, "migrate": lambda state, _: state}
+    [refusal] = await refusals(deployed(old.service, "new", "old", [count], **changes))
+    assert "node 'ask', where it stopped, is gone" in refusal
+
+    new = deployed(old.service, "new", "old", **changes)
+    assert await refusals(new) == []
+    assert (await reply(new, paused, {})).text.startswith("1 turns, 3 messages")

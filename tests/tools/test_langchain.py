@@ -163,3 +163,29 @@ async def test_approval_and_then_two_interrupts_of_a_sync_tool():
     for response in ({"status": "approved"}, {"value": "Mia"}, {"value": "Berg"}):
         result = await app.run(answer({result.interrupts[0].id: response}))
     assert results(requests[-1]) == [{"result": "Mia Berg"}]
+
+
+async def test_injected_value_that_the_tool_rejects_is_in_no_event():
+    @tool
+    def look(token: Annotated[int, InjectedToolArg]):
+        """Look."""
+
+    app, requests = app_calling(look, deps=lambda _: {"token": "sk-secret"})
+    await app.send()
+    assert "token" in results(requests[-1])[0]["error"]
+    assert "sk-secret" not in repr((await app.session()).events)
+
+
+async def test_deps_are_in_no_warning(recwarn):
+    @tool
+    def look(runtime: ToolRuntime):
+        """Look."""
+        return runtime.context["token"][:2]
+
+    assert await result_of(look, deps=lambda _: {"token": "sk-secret"}) == {"result": "sk"}
+    assert not any("sk-secret" in str(warning.message) for warning in recwarn)
+
+
+def test_return_direct_is_said_to_have_no_effect(caplog):
+    LangChainTool(double.model_copy(update={"return_direct": True}))
+    assert "return_direct" in caplog.text

@@ -16,7 +16,7 @@ from plait.jsonable import as_text
 from plait.models.langchain_messages import to_langchain
 from plait.runtime.context import Scope
 from plait.runtime.run import is_within
-from plait.sessions.allowlist import Allowlist, DefinedClasses
+from plait.sessions.allowlist import DefinedClasses
 from plait.sessions.blobs import Blobs, Tree
 from plait.sessions.codec import Codec
 from plait.sessions.head import state_only
@@ -50,12 +50,15 @@ class LangGraphAgent(BaseAgent):
             raise GraphError(f"The graph of LangGraphAgent {name!r} must take a 'messages' key as its input.")
         self.graph = graph
         self._engine = ForeignGraph(graph)
-        # So that its classes are found even if their file was `__main__` when they were stored.
-        Allowlist(self._engine.annotations)
+        self._allowed = DefinedClasses(self._engine.annotations)
+        if self._engine.takes_context:
+            from plait.tools.langchain import hide_context_warning
+
+            hide_context_warning()
 
     async def _invoke(self, scope: Scope) -> AgentResult:
         writer = scope.run.writer
-        checkpoints = Checkpoints(writer, Codec(DefinedClasses(), writer.cache.blobs), path=scope.path)
+        checkpoints = Checkpoints(writer, Codec(self._allowed, writer.cache.blobs), path=scope.path)
         kept = _KeptState(scope, checkpoints)
         if await checkpoints.load():
             writer.journal.drop_before(checkpoints.path, checkpoints.step)
@@ -70,7 +73,7 @@ class LangGraphAgent(BaseAgent):
 
     def _check_resumable(self, record: Record, journal: Journal, path: str, blobs: Blobs) -> None:
         """Raise if a node that the run at `path` waits on is gone, or the class of a stored object has changed."""
-        codec = Codec(DefinedClasses(), blobs)
+        codec = Codec(self._allowed, blobs)
         self._engine.check_resumable(record, codec)
         for at, _, tree in journal:
             if is_within(at, path):

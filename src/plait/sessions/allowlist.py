@@ -93,20 +93,46 @@ class Allowlist:
 
 
 class DefinedClasses(Allowlist):
-    """Any such class that this process has defined, for a LangGraph graph, whose schema need not name them."""
+    """The classes of a LangGraph graph, whose schema need not name all that its state holds.
+
+    Beside the named ones and LangChain's messages, it has any class of this process that is plain data.
+    """
+
+    def __init__(self, annotations: Iterable[Any]) -> None:
+        super().__init__([*annotations, *_langchain_messages()])
+        # Apart from the named ones, whose subclasses and fields' classes are trusted too.
+        self._unnamed: dict[str, type] = {}
 
     def __contains__(self, kind: type) -> bool:
-        return name_of(kind) in self._classes or self._add(kind) is not None
+        name = name_of(kind)
+        if name in self._classes or self._unnamed.get(name) is kind or super().__contains__(kind):
+            return True
+        return self._add_unnamed(kind) is not None
 
     def find(self, name: str) -> type | None:
-        if name not in self._classes:
-            module, _, qualname = name.partition(":")
-            found: Any = sys.modules.get(module)
-            for part in qualname.split("."):
-                found = getattr(found, "__dict__", {}).get(part)
-            if isinstance(found, type):
-                self._add(found)
-        return super().find(name)
+        if kind := self._classes.get(name) or self._unnamed.get(name):
+            return kind
+        module, _, qualname = name.partition(":")
+        found: Any = sys.modules.get(module)
+        for part in qualname.split("."):
+            found = getattr(found, "__dict__", {}).get(part)
+        return (self._add_unnamed(found) if isinstance(found, type) else None) or super().find(name)
+
+    def _add_unnamed(self, kind: type) -> type | None:
+        if not _is_plain_data(kind):
+            return None
+        self._unnamed[name_of(kind)] = kind
+        return kind
+
+
+def _is_plain_data(kind: type) -> bool:
+    """Whether this is a class that can be stored, and has no hook that would run as its object is built or freed."""
+    if not (issubclass(kind, BaseModel | Enum) or dataclasses.is_dataclass(kind) or is_named_tuple(kind)):
+        return False
+    hooks = ["__new__", "__del__", "_missing_", "model_construct", "model_post_init"]
+    hooks += ["__init__"] if is_named_tuple(kind) else []
+    modules = (getattr(getattr(kind, hook, None), "__module__", None) for hook in hooks)
+    return all(it in (None, "enum") or str(it).startswith(("pydantic.", "namedtuple_")) for it in modules)
 
 
 def classes_in(annotations: Iterable[Any]) -> list[type]:

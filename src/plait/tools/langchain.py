@@ -1,6 +1,8 @@
 """A LangChain tool as a tool of Plait's."""
 
+import logging
 import typing
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Unpack
@@ -13,6 +15,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.prebuilt import InjectedState, InjectedStore, ToolRuntime
 from langgraph.runtime import Runtime
 from langgraph.types import Command
+from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from plait.context import InvocationContext
@@ -25,6 +28,9 @@ from plait.runtime.interrupts import Terms
 from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.tools.base import Approval, BaseTool, checked_name, set_approval_terms
 from plait.tools.threads import in_thread
+from plait.types import explain
+
+logger = logging.getLogger(__name__)
 
 
 class LangChainTool(BaseTool):
@@ -52,6 +58,10 @@ class LangChainTool(BaseTool):
         annotations = annotations_of(function) if function else {}
         annotations |= get_all_basemodel_annotations(tool.get_input_schema())
         self._injected = {key: marker for key, hint in annotations.items() if (marker := _marker(hint))}
+        if ToolRuntime in self._injected.values():
+            hide_context_warning()
+        if tool.return_direct:
+            logger.warning("Tool %r sets return_direct, but the model still writes the answer.", self.name)
         if hasattr(tool, "coroutine"):
             self._is_async = tool.coroutine is not None
         else:
@@ -81,6 +91,9 @@ class LangChainTool(BaseTool):
                     output = await in_thread(partial(self.tool.invoke, call, config), scope)
         except langchain.ToolException as error:
             raise ToolError(str(error)) from error
+        except ValidationError as error:
+            # Its own text quotes the rejected values, and an injected one may be a secret of the deps.
+            raise ToolError(f"Tool {self.name!r} rejected a value: {explain(error)}") from None
         return self._result(output, ctx, call_id)
 
     def _inject(
@@ -135,6 +148,16 @@ class LangChainTool(BaseTool):
         if message.status == "error":
             raise ToolError(str(message.text))
         return result_of(message)
+
+
+def hide_context_warning() -> None:
+    """Silence the warning in which pydantic quotes a `ToolRuntime`'s context, which is the run's deps.
+
+    LangChain causes it at each call of a tool whose `ToolRuntime` names no context type. Python has no filter
+    for one task or thread alone, so this one is the process's.
+    """
+    message = r"(?s)Pydantic serializer warnings.*Expected `none`.*field_name='context'"
+    warnings.filterwarnings("ignore", message, UserWarning)
 
 
 def _marker(hint: Any) -> Any:

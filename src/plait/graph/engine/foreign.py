@@ -1,6 +1,5 @@
 """A graph that a user compiled with LangGraph, run so that each of its nodes is a step of Plait's."""
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
@@ -32,10 +31,6 @@ MESSAGES = "messages"
 _HOST = "__plait_host"
 _TASK_ID = "__pregel_task_id"
 
-# LangChain serializes the `ToolRuntime` of each call. If its type names no context, pydantic's warning quotes
-# the context, which is the run's deps and may hold a secret.
-warnings.filterwarnings("ignore", r"(?s)Pydantic serializer warnings.*field_name='context'", UserWarning)
-
 
 class ForeignHost(Protocol):
     """The run of a user's graph, as its nodes need it."""
@@ -54,7 +49,10 @@ class ForeignGraph:
         self._stops = compiled.interrupt_before_nodes, compiled.interrupt_after_nodes
         self._recursion_limit = (compiled.config or {}).get("recursion_limit")
         channels = compiled.channels
-        self.annotations = [getattr(channel, "typ", None) for channel in channels.values()]
+        graphs = [compiled, *(graph for _, graph in compiled.get_subgraphs(recurse=True))]
+        self.annotations = [
+            getattr(channel, "typ", None) for it in graphs for channel in getattr(it, "channels", {}).values()
+        ]
         self.unstored = {RESUME, *(key for key, it in channels.items() if isinstance(it, UntrackedValue))}
         self._converts_messages = isinstance(channels[MESSAGES], DeltaChannel) or (
             getattr(channels[MESSAGES], "operator", None) is add_messages
