@@ -15,7 +15,7 @@ from plait.errors import GraphError, InvalidArgument, ModelError, RunFailed
 from plait.graph import END, State, StateGraph
 from plait.memory import MemoryStore
 from plait.middleware import Blocked, Middleware
-from plait.models import LlmResponse
+from plait.models import LlmResponse, LocalModel
 from plait.storage.base import SessionKey
 from plait.testing import ScriptedModel, tool_call
 from plait.types import Content, Part, UsageMetadata, as_content
@@ -443,3 +443,17 @@ async def test_any_conversation_fits(turns, max_tokens, summarizes):
         await app.send("6" * size)
         assert "6" * size in texts(model.requests[-1])
     assert_within(max_tokens, model, *([writer] if writer.requests else []))
+
+
+async def test_a_conversation_goes_on_past_a_real_models_own_context(chat_model_files):
+    model, config = LocalModel(context_size=256, threads=1), {"max_output_tokens": 4, "temperature": 0}
+    app = app_of(model, Window(256, model), generate_content_config=config)
+    try:
+        # Each digit is a token, so the three messages alone are more than the context.
+        for number in range(3):
+            assert (await app.send(f"Parcel {str(number) * 88} has arrived.")).text
+    finally:
+        await model.close()
+    calls = [event.execution for event in app.events if getattr(event.execution, "usage", None)]
+    assert any("summary" in call.path for call in calls)
+    assert failures(app.events) == []
