@@ -200,7 +200,7 @@ class Driver:
             writer.attach(self._deliver, self.stop)
             run = Run(writer, settings, self._control, lambda: execution.state(), lambda: deps.value)
             execution: Execution = program.open(run)
-            with contained:
+            with contained, writer.gathering():
                 if not await self._is_wanted(writer):
                     return
                 acknowledge(writer, submission.idempotency_key, self._work and self._work.queued)

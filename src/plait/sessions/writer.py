@@ -6,7 +6,8 @@ first commit that fails stops all later ones.
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
@@ -57,6 +58,7 @@ class SessionWriter:
         self._on_stop: Callable[[], None] = lambda: None
         self._failure: StorageError | None = None
         self._closing = self._released = self._finished = False
+        self._is_gathering = False
         # This run's events. As bytes, they cost the garbage collector nothing until somebody asks for them.
         self._recorded: list[bytes] = []
         self._decoded: list[Event] = []
@@ -203,6 +205,15 @@ class SessionWriter:
         else:
             self._deliver(item)
 
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Keep the block's changes for one commit after it. A renewal of the lease meanwhile stores none of them."""
+        self._is_gathering = True
+        try:
+            yield
+        finally:
+            self._is_gathering = False
+
     def commit_after_linger(self) -> None:
         """Let the changes share a commit that somebody else asks for, or commit them after a short wait."""
         if self._due is None and self._durability != "exit":
@@ -271,7 +282,7 @@ class SessionWriter:
         if self._failure or self._released or self._finished:
             return _wake(waiters)
         try:
-            batch, started = self._take(), time.time()
+            batch, started = Batch() if self._is_gathering and not waiters else self._take(), time.time()
             writing = self._writing = asyncio.ensure_future(self.storage.commit(self.lease, batch))
         except Exception as error:
             self._fail(error)
