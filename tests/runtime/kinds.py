@@ -151,7 +151,7 @@ def mcp_listing(graph, world):
     add_prompt(graph, world, tools=[server(world, "tools/list")])
 
 
-@kind(lingers_as="passages")
+@kind(lingers_as="search")
 def knowledge_search(graph, world):
     async def retrieve(query):
         return [Document(await world.outside.call())]
