@@ -10,6 +10,7 @@ from fastapi import Depends, HTTPException, Path, Request
 from pydantic import AfterValidator
 
 from plait.runners import Caller
+from plait.server.permits import permit_of
 
 
 class Role(Enum):
@@ -72,6 +73,8 @@ def gate(identify: Callable[..., Any]) -> Callable[..., Awaitable[None]]:
         request.state.plait_access = access
         if "user" in request.path_params:
             access.narrow(unquote(request.path_params["user"]))
+        if permit := permit_of(request):
+            permit.grant(request, check)
 
     return check
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from ag_ui import core
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
@@ -21,6 +21,7 @@ from plait.server.access import CallerAccess, PathId
 from plait.server.ag_ui_events import Translator
 from plait.server.backend import Api, Backend, Follow
 from plait.server.bodies import Answering
+from plait.server.permits import permit_of
 from plait.server.problems import classify
 from plait.server.runs import IdempotencyKey
 from plait.server.streams import ALSO_STREAMS, EventStream, frame
@@ -58,9 +59,12 @@ async def run_ag_ui(
     api: Api,
     caller: CallerAccess,
     follow: Follow,
+    request: Request,
     idempotency_key: IdempotencyKey = None,
 ) -> EventStream:
     """Run the last user message of an AG-UI thread, or answer its interrupts with `resume`."""
+    if permit := permit_of(request):
+        permit.error_frame = lambda why: _encoded([core.RunErrorEvent(message=why.detail, code=why.code)])
     session, entries = body.thread_id, body.resume or []
     if len(entries) > MAX_MESSAGE_PARTS:
         raise InvalidArgument(f"resume may have at most {MAX_MESSAGE_PARTS:,} entries. Send them in batches.")

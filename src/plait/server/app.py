@@ -18,6 +18,7 @@ from plait.server.access import everybody_is_an_operator, gate
 from plait.server.backend import Api, Backend, Options
 from plait.server.guards import ANY_HOST, PlaceGuard, RequestGuard, Rules, as_address, host_name
 from plait.server.pages import add_inspector
+from plait.server.permits import PermitGuard
 from plait.server.problems import Problem, handle_errors
 from plait.sessions.head import check_id
 from plait.workers import Unavailable
@@ -104,6 +105,8 @@ def create_app(
     app.include_router(_api(token, identify))
     if inspector:
         add_inspector(app)
+    if identify:
+        app.add_middleware(PermitGuard)
     app.add_middleware(RequestGuard, rules)
     if rules.origins:
         app.add_middleware(

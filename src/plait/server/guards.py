@@ -18,6 +18,8 @@ from plait.limits import DEFAULT_MAX_BODY_BYTES, MAX_BODY_VALUES
 from plait.server.problems import refusal
 
 ANY_HOST = "*"
+# Where a request's scope has its body, once that has been checked.
+BODY = "plait.body"
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::[0-9]*)?")
 
 
@@ -108,7 +110,7 @@ class RequestGuard(_Guard):
         _check_address(scope)
         if reads:
             return scope, receive
-        body = await self._json_body(request)
+        body = scope[BODY] = await self._json_body(request)
         # A browser's forms are kept out by their Origin, so a script need not name the type.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         return scope, _replaying(body, receive)
