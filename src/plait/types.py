@@ -20,6 +20,8 @@ __all__ = [
     "UsageMetadata",
 ]
 
+_PROBLEMS_SHOWN = 20
+
 
 class Data(BaseModel):
     # `from_attributes` is what lets a `google.genai` object stand in for one of ours.
@@ -200,6 +202,11 @@ def as_content(value: object, role: str = "user") -> Content:
         return Content(role=role, parts=[Part(text=value)])
     if not isinstance(value, dict) and not hasattr(value, "parts"):
         raise InvalidArgument(f"A message is a Content or a str, not {type(value).__name__}.")
+    if isinstance(value, dict) and value and not value.keys() & Content.model_fields.keys():
+        raise InvalidArgument(
+            f"This is not a valid message: a dict needs 'parts', and its first key is {next(iter(value))!r:.60}. "
+            "Send text or a Content. To answer interrupts, send answer({id: response})."
+        )
     try:
         return Content.model_validate(value)
     except ValidationError as error:
@@ -207,8 +214,11 @@ def as_content(value: object, role: str = "user") -> Content:
 
 
 def explain(error: ValidationError) -> str:
-    """A validation error on one line, without the rejected values."""
-    return "; ".join(
-        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" if problem["loc"] else problem["msg"]
-        for problem in error.errors()
-    )
+    """A validation error's first problems on one line, without the rejected values."""
+    problems = [
+        f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}" if problem["loc"] else problem["msg"]
+        for problem in error.errors()[:_PROBLEMS_SHOWN]
+    ]
+    if (more := error.error_count() - _PROBLEMS_SHOWN) > 0:
+        problems.append(f"and {more:,} more")
+    return "; ".join(problems)
