@@ -186,6 +186,26 @@ class Runner:
         )
         return await _result(self._driver(submission))
 
+    async def enqueue(
+        self, new_message: Content | str, *, user_id: str, session_id: str, idempotency_key: str | None = None
+    ) -> None:
+        """Store a message in the session's queue, and return without running it. `run_due` gives it a turn.
+
+        The session is created if need be. Messages to it with one `idempotency_key` count once.
+        """
+        message = as_content(new_message)
+        if message.get_function_responses():
+            raise InvalidArgument("Only a new message can be queued. Give answers to `run`.")
+        submission = Submission(
+            user_id=user_id,
+            session_id=session_id,
+            message=message,
+            if_busy="queue",
+            idempotency_key=idempotency_key,
+        )
+        screened = await self._app.screen(submission.checked())
+        await self._app.inbox(user_id, session_id).enqueue(screened, idempotency_key or new_id())
+
     async def resume(self, *, user_id: str, session_id: str) -> RunResult:
         """Like `resume_async`, but wait for the result."""
         return await _result(Driver(self._app, Submission(user_id=user_id, session_id=session_id)))
