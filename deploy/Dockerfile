@@ -1,6 +1,6 @@
 # Plait without an agent. From the repository's root: docker build -f deploy/Dockerfile -t plait .
 FROM python:3.11-slim AS build
-ARG EXTRAS=server,postgres,temporal,anthropic,local
+ARG EXTRAS=server,postgres,temporal,anthropic,local,documents
 WORKDIR /plait
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY src src
