@@ -81,8 +81,8 @@ async def test_only_the_question_that_is_overdue_gets_its_default(site_of):
     [
         ({"deadline": timedelta(hours=1)}, "needs a default"),
         ({"default": {"ok": True}}, "needs a deadline"),
-        ({"deadline": 60, "default": {"ok": True}}, "positive timedelta"),
-        ({"deadline": timedelta(), "default": {"ok": True}}, "positive timedelta"),
+        ({"deadline": "60", "default": {"ok": True}}, "seconds or a timedelta"),
+        ({"deadline": timedelta(), "default": {"ok": True}}, "longer than zero"),
         ({"deadline": timedelta(hours=1), "default": {"okay": True}}, "doesn't fit"),
         ({"deadline": timedelta(hours=1), "default": {"ok": object()}}, "default must be convertible"),
     ],

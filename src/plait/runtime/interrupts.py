@@ -26,10 +26,10 @@ def answer_key(interrupt_id: str) -> str:
 class Terms(TypedDict, total=False):
     """Who may answer an interrupt, and what happens while nobody does."""
 
-    deadline: timedelta | None
+    deadline: float | timedelta | None
     default: dict[str, Any] | None
     approvers: Sequence[str] | None
-    remind: timedelta | None
+    remind: float | timedelta | None
 
 
 def checked_terms(terms: Terms, schema: Schema | None = None) -> dict[str, Any]:
@@ -50,14 +50,13 @@ def checked_terms(terms: Terms, schema: Schema | None = None) -> dict[str, Any]:
             check_id("An approver", approver)
         fields["approvers"] = list(dict.fromkeys(approvers))
     if (remind := terms.get("remind")) is not None:
-        if not isinstance(remind, timedelta) or remind <= timedelta():
-            raise InvalidArgument(f"remind must be a positive timedelta, not {remind!r}.")
-        fields["remind"] = remind.total_seconds()
+        fields["remind"] = _positive_seconds(remind, "remind")
     deadline, default = terms.get("deadline"), terms.get("default")
     if deadline is None and default is None:
         return fields
-    if not isinstance(deadline, timedelta) or deadline <= timedelta():
-        raise InvalidArgument(f"A default answer needs a deadline, a positive timedelta, not {deadline!r}.")
+    if deadline is None:
+        raise InvalidArgument("A default answer needs a deadline: how long to wait before it is used.")
+    seconds = _positive_seconds(deadline, "deadline")
     if not isinstance(default, dict):
         raise InvalidArgument("A deadline needs a default: the dict to answer with when it has passed.")
     answer = _as_json(default, "default")
@@ -67,7 +66,13 @@ def checked_terms(terms: Terms, schema: Schema | None = None) -> dict[str, Any]:
     except Mismatch as error:
         raise InvalidArgument(f"The default answer doesn't fit the interrupt's schema: {error}") from None
     now = clock.now()
-    return fields | {"asked_at": now, "expires_at": now + deadline.total_seconds(), "default": answer}
+    return fields | {"asked_at": now, "expires_at": now + seconds, "default": answer}
+
+
+def _positive_seconds(duration: object, name: str) -> float:
+    if (seconds := clock.as_seconds(duration, name)) <= 0:
+        raise InvalidArgument(f"{name} must be longer than zero, not {duration!r}.")
+    return float(seconds)
 
 
 @overload
@@ -85,7 +90,7 @@ def interrupt(payload: Any, *, response_schema: Any = None, **terms: Unpack[Term
 
     If nobody has answered within `deadline`, the answer is `default`. With `approvers`, which are users' ids
     and roles written as `"role:finance"`, only they may answer. The Runner's `on_interrupt` is called again
-    after each `remind`.
+    after each `remind`. Both durations are seconds or a timedelta.
     """
     scope = current_scope.get()
     if scope is None:

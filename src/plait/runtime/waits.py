@@ -1,6 +1,6 @@
 """Waiting for a time or for a signal, as a step. A run that waits frees its process and its session."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from plait import clock
@@ -13,11 +13,9 @@ from plait.runtime.step import Step
 from plait.schemas import Mismatch, Schema
 from plait.sessions.head import WAIT, check_id
 
-_LONGEST = timedelta.max.total_seconds()
-
 
 async def sleep(scope: Scope, duration: object) -> None:
-    seconds = _seconds(duration, "A sleep")
+    seconds = clock.as_seconds(duration, "A sleep")
     await _Wait(scope, "sleep", f"sleep for {seconds:.15g} seconds", clock.now() + seconds).run()
 
 
@@ -37,19 +35,12 @@ async def wait_for(scope: Scope, name: str, timeout: object, schema: Any) -> Any
     checked = None if schema is None else Schema(schema).checked()
     until, about = None, f"wait for {name}"
     if timeout is not None:
-        seconds = _seconds(timeout, "A timeout")
+        seconds = clock.as_seconds(timeout, "A timeout")
         until, about = clock.now() + seconds, f"{about}, at most {seconds:.15g} seconds"
     result = await _Wait(scope, f"signal {name}", about, until, name, checked).run()
     if "data" not in result:
         raise TimeoutError(f"The signal {name!r} did not come in time.")
     return checked.validate(result["data"]) if checked else result["data"]
-
-
-def _seconds(duration: object, what: str) -> float:
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and abs(seconds) <= _LONGEST):
-        raise InvalidArgument(f"{what} is a number of seconds or a timedelta, not {duration!r:.60}.")
-    return seconds
 
 
 class _Wait(Step[dict[str, Any]]):

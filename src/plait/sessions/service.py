@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
+from plait.clock import as_seconds
 from plait.errors import InvalidArgument, SessionBusy, SessionNotFound, StorageError, check_count
 from plait.events import Event, new_id
 from plait.models import LlmRequest
@@ -207,7 +208,7 @@ class SessionService:
         user_id: str | None = None,
         session_id: str | None = None,
         keep_steps: int | None = None,
-        idle_for: timedelta | None = None,
+        idle_for: float | timedelta | None = None,
     ) -> Pruned:
         """Cut each session's history to its last `keep_steps`, and delete those `idle_for` that long.
 
@@ -216,9 +217,10 @@ class SessionService:
         """
         if keep_steps is None and idle_for is None:
             raise InvalidArgument("Say what to prune: keep_steps, idle_for, or both.")
-        if (keep_steps is not None and keep_steps < 1) or (idle_for is not None and idle_for < timedelta()):
+        idle_seconds = None if idle_for is None else as_seconds(idle_for, "idle_for")
+        if (keep_steps is not None and keep_steps < 1) or (idle_seconds is not None and idle_seconds < 0):
             raise InvalidArgument("keep_steps must be at least 1, and idle_for can't be negative.")
-        cutoff = None if idle_for is None else time.time() - idle_for.total_seconds()
+        cutoff = None if idle_seconds is None else time.time() - idle_seconds
         query = replace(_query(app_name, user_id), updated_before=None if keep_steps else cutoff)
         pruned = Pruned()
         async for row in self._rows(query):

@@ -33,8 +33,8 @@ class BaseTool(ABC):
     parameters: dict[str, Any]
     require_approval: Approval = False
     approvers: Sequence[str] | None = None
-    remind: timedelta | None = None
-    deadline: timedelta | None = None
+    remind: float | timedelta | None = None
+    deadline: float | timedelta | None = None
     default: dict[str, Any] | None = None
     private: bool = False
     read_only: bool = False
