@@ -22,8 +22,9 @@ chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.chaos --faults 200
 	$(BIN)/python -m tests.chaos.due --count 1000
 
-bench: .venv/dev.stamp bytecode .services/peer/stamp
-	$(BIN)/python -m benchmarks.speed --peer .services/peer/bin/python $(ARGS)
+bench: .venv/dev.stamp bytecode .services/peer/stamp .services/turn-peers/stamp
+	$(BIN)/python -m benchmarks.turn --peers .services/turn-peers/bin/python; turn=$$?; \
+	$(BIN)/python -m benchmarks.speed --peer .services/peer/bin/python $(ARGS) && exit $$turn
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -55,4 +56,9 @@ $(BIN)/uv:
 .services/peer/stamp: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) 'trpc-agent-py[graph]==1.2.0' aiosqlite greenlet
+	@touch $@
+
+.services/turn-peers/stamp: benchmarks/turn_peers.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $<
 	@touch $@

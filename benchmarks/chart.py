@@ -3,7 +3,7 @@
 from html import escape
 
 WIDTH, LEFT, RIGHT, LINE = 720, 110, 60, 19
-COLOURS = {"Plait": "#3558c9", "LangGraph": "#9aa1ad", "tRPC-Agent": "#d08a2e"}
+COLOURS, GREY = {"Plait": "#3558c9", "tRPC-Agent": "#d08a2e"}, "#9aa1ad"
 
 
 def bars(title, groups):
@@ -14,10 +14,10 @@ def bars(title, groups):
         y += LINE + 12
         shapes.append(_text(16, y, heading, 'font-weight="bold"'))
         for name, value in group.items():
-            y += LINE
+            y, colour = y + LINE, COLOURS.get(name, GREY)
             shapes += [
                 _text(LEFT - 8, y, name, 'text-anchor="end"'),
-                f'<rect x="{LEFT}" y="{y - 12}" width="{value * scale:.0f}" height="15" fill="{COLOURS[name]}"/>',
+                f'<rect x="{LEFT}" y="{y - 12}" width="{value * scale:.0f}" height="15" fill="{colour}"/>',
                 _text(round(LEFT + value * scale + 6), y, f"{value:.2f}×"),
             ]
     size = f'width="{WIDTH}" height="{y + LINE}"'

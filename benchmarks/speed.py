@@ -11,19 +11,19 @@ import json
 import statistics
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from subprocess import PIPE
 
 from benchmarks.chart import bars
+from benchmarks.measuring import Targets, batches, in_turn, median_ratio, row, table
 from tests.support.servers import Postgres
 
 WORKLOADS = Path(__file__).with_name("workloads.py")
 # Each workload's label, and the most CPU that Plait may use for each unit of LangGraph's.
 RATIOS = {
-    "chain": ("A step, in memory", 1.3),
-    "chain_sqlite": ("A step, on SQLite", 1.0),
+    "chain": ("A step, in memory", 1.1),
+    "chain_sqlite": ("A step, on SQLite", 0.75),
     "chain_postgres": ("A step, on PostgreSQL, 50 sessions at once", 1.0),
     "stream": ("A streamed chunk", 2.0),
     "import": ("Importing", 1.3),
@@ -36,13 +36,15 @@ CONVERSATIONS = [
     *(("plait", turns, shape) for shape in ("flat", "nested", "llm") for turns in (100, 1000)),
 ]
 MAX_BYTES, MAX_GROWTH, MAX_SEND, MAX_MEMORY = 8, 3, 1.5, 1.1
+# The longest that the event loop may stand still, in percent of a run.
+MAX_STALL = 20
 
 
-class Bench:
+class Bench(Targets):
     def __init__(self, rounds, peer):
+        super().__init__()
         self.rounds = rounds
         self.pythons = {"langgraph": sys.executable, "plait": sys.executable, "trpc": peer}
-        self.missed = []
 
     def command(self, framework, *arguments):
         return [self.pythons[framework], WORKLOADS, framework, *map(str, arguments)]
@@ -59,32 +61,8 @@ class Bench:
         print(f"trpc {arguments[0]}: {done.stderr.strip().splitlines()[-1][:200]}", file=sys.stderr)
         return "fails"
 
-    @contextmanager
     def batches(self, framework, *arguments):
-        """A function that measures a batch, in a process that has been warmed by one."""
-        with subprocess.Popen(
-            self.command(framework, *arguments), stdin=PIPE, stdout=PIPE, text=True
-        ) as process:
-
-            def read():
-                return json.loads(next(line for line in process.stdout if line.startswith("{")))
-
-            def batch():
-                print(file=process.stdin, flush=True)
-                return read()
-
-            read()
-            yield batch
-
-    def in_turn(self, measures, rounds):
-        """Short batches that alternate, so that a change in the machine's speed meets all alike."""
-        names = list(measures)
-        return [{name: measures[name]() for name in names[:: 1 if n % 2 else -1]} for n in range(rounds)]
-
-    def judge(self, label, value, limit):
-        if value > limit:
-            self.missed.append(f"{label}: {value:.2f}, over {limit}")
-        return f"{limit}× or less{', missed' if value > limit else ''}"
+        return batches(*self.command(framework, *arguments))
 
     def ratios(self, workload):
         """LangGraph's median CPU time, and for the others, the median of each round's ratio to LangGraph."""
@@ -99,7 +77,7 @@ class Bench:
                 }
             else:
                 measures = {name: stack.enter_context(self.batches(name, workload)) for name in names}
-            rounds = self.in_turn(measures, self.rounds // 3 + 1 if workload == "import" else self.rounds)
+            rounds = in_turn(measures, self.rounds // 3 + 1 if workload == "import" else self.rounds)
         found = {"trpc": "not measured"} | {
             name: {clock: median_ratio(rounds, name, "langgraph", clock) for clock in ("cpu", "wall")}
             for name in measures
@@ -134,19 +112,19 @@ class Bench:
     def scale(self):
         table("Work", "Plait", "Target")
         with self.batches("plait", "send", 1000) as many, self.batches("plait", "send", 100) as few:
-            rounds = self.in_turn({"many": many, "few": few}, self.rounds)
+            rounds = in_turn({"many": many, "few": few}, self.rounds)
         label, ratio = (
             "CPU for each item of a `Send`, 1,000 over 100",
             median_ratio(rounds, "many", "few", "cpu"),
         )
         row(label, f"{ratio:.2f}×", self.judge(label, ratio, MAX_SEND))
+        label, found = "The longest stall in a `Send` of 10,000", self.run("plait", "stall", 10_000)
+        share = 100 * found["longest"] / found["cpu"]
+        shown = f"{share:.0f}% of the run ({found['longest']:.2f} of {found['cpu']:.1f} s)"
+        row(label, shown, self.judge(label, share, MAX_STALL, "{}%"))
         _, early, *_, late = self.run("plait", "sessions")["megabytes"]
         label = "Resident memory, 10,000 sessions over 2,000"
         row(label, f"{late / early:.2f}× ({late:.0f} MB)", self.judge(label, late / early, MAX_MEMORY))
-
-
-def median_ratio(rounds, name, base, clock):
-    return statistics.median(each[name][clock] / each[base][clock] for each in rounds)
 
 
 def both(found):
@@ -155,16 +133,6 @@ def both(found):
 
 def duration(seconds):
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.01 else f"{seconds * 1e6:,.0f} µs"
-
-
-def row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def table(*headings):
-    print()
-    row(*headings)
-    print("|---" * len(headings) + "|")
 
 
 def main():
@@ -190,8 +158,7 @@ def main():
         bench.history()
     if "scale" in chosen:
         bench.scale()
-    if bench.missed:
-        sys.exit("\n".join(["", "Missed:", *bench.missed]))
+    bench.exit_if_missed()
 
 
 if __name__ == "__main__":

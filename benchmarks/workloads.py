@@ -233,14 +233,18 @@ async def conversation(framework, stack, turns, shape="flat"):
     return {"bytes": stored / (2 * MESSAGE_BYTES * int(turns)), **growth}
 
 
-async def send(framework, stack, items):
+def fan_out(framework, items):
     graph = framework.builder()
     graph.add_node("item", trivial)
     make = import_module("langgraph.types").Send
     graph.add_conditional_edges(
         "__start__", lambda state: [make("item", {}) for _ in range(int(items))], ["item"]
     )
-    run = await framework.start(graph, None, stack)
+    return graph
+
+
+async def send(framework, stack, items):
+    run = await framework.start(fan_out(framework, items), None, stack)
     ids = map(str, count())
 
     async def batch():
@@ -250,6 +254,17 @@ async def send(framework, stack, items):
         return result
 
     return batch
+
+
+async def stall(framework, stack, items):
+    """The CPU time of one `Send`'s run, and the most of it that passed between two turns of another task."""
+    run, turns = await framework.start(fan_out(framework, items), None, stack), [time.process_time()]
+    running = asyncio.create_task(run("wide"))
+    while not running.done():
+        await asyncio.sleep(0.001)
+        turns.append(time.process_time())
+    assert running.result() >= int(items)
+    return {"cpu": turns[-1] - turns[0], "longest": max(end - start for start, end in pairwise(turns))}
 
 
 async def sessions(framework, stack):
