@@ -35,6 +35,9 @@ def replay(
     live_models: Annotated[
         bool, typer.Option("--live-models", help="Call the models, and reuse the tools' results.")
     ] = False,
+    skip_older: Annotated[
+        bool, typer.Option("--skip-older", help="Leave out the turns that an older version of the graph ran.")
+    ] = False,
     deps: Annotated[
         bool, typer.Option("--deps", help="Call the file's deps factory, which may open real databases.")
     ] = False,
@@ -52,7 +55,12 @@ def replay(
         stored = stores.with_sessions(db, lambda service: recording_of(service, session, app, user))
         recordings.append((f"Session {session}", stored))
     file = load_agent_file(target)
-    given: dict[str, Any] = {**file.options, "ignore": ignore or (), "live_models": live_models}
+    given: dict[str, Any] = {
+        **file.options,
+        "ignore": ignore or (),
+        "live_models": live_models,
+        "skip_older": skip_older,
+    }
     if not deps:
         given.pop("deps", None)
     raise typer.Exit(0 if asyncio.run(_replay_all(file, recordings, given)) else 1)

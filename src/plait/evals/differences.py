@@ -1,7 +1,7 @@
 """Telling whether two values of a replay differ, and showing how."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import unified_diff
 
 from plait.errors import InvalidArgument
@@ -9,13 +9,24 @@ from plait.evals.values import Json
 
 _IGNORED = "<ignored>"
 _MAX_LINES = 200
+# Where Plait's own words name nodes: before what another speaker said, and before a node's error.
+_NAMING = re.compile(
+    r"(?<=For context, ).{1,1000}?(?= said:\n)|(?<=Node )'[^']+'(?: in '[^']+')*(?= failed: )"
+)
+_NAME = re.compile(r"[^/']+")
 _MAX_LINE_LENGTH = 2000
 
 
 class Comparer:
-    """Matches of the patterns in `ignore` count as equal, in any text of a value."""
+    """Matches of the patterns in `ignore` count as equal, in any text of a value.
 
-    def __init__(self, ignore: str | re.Pattern[str] | Iterable[str | re.Pattern[str]]) -> None:
+    So do the former and current names in `renamed`, as a message's author and where Plait's own words have them.
+    """
+
+    def __init__(
+        self, ignore: str | re.Pattern[str] | Iterable[str | re.Pattern[str]], renamed: Mapping[str, str]
+    ) -> None:
+        self._renamed = renamed
         try:
             self._patterns = [
                 re.compile(it) for it in ([ignore] if isinstance(ignore, str | re.Pattern) else ignore)
@@ -24,9 +35,9 @@ class Comparer:
             raise InvalidArgument(f"ignore takes regular expressions: {error}.") from None
 
     def same(self, recorded: Json, replayed: Json) -> bool:
-        return bool(
-            recorded == replayed or (self._patterns and self._masked(recorded) == self._masked(replayed))
-        )
+        if recorded == replayed:
+            return True
+        return bool(self._patterns or self._renamed) and self._masked(recorded) == self._masked(replayed)
 
     def diff(self, recorded: Json, replayed: Json) -> str:
         before, after = (list(_lines(self._masked(value))) for value in (recorded, replayed))
@@ -36,13 +47,20 @@ class Comparer:
 
     def _masked(self, value: Json) -> Json:
         if isinstance(value, str):
+            if self._renamed:
+                value = _NAMING.sub(lambda found: self._current(found[0]), value)
             for pattern in self._patterns:
                 value = pattern.sub(_IGNORED, value)
         elif isinstance(value, list):
             return [self._masked(item) for item in value]
         elif isinstance(value, dict):
+            if isinstance(message := value.get("$Content"), dict) and isinstance(message.get("author"), str):
+                value = {"$Content": message | {"author": self._current(message["author"])}}
             return {key: self._masked(item) for key, item in value.items()}
         return value
+
+    def _current(self, names: str) -> str:
+        return _NAME.sub(lambda name: self._renamed.get(name[0], name[0]), names)
 
 
 def _lines(value: Json, indent: str = "", label: str = "") -> Iterator[str]:

@@ -12,7 +12,7 @@ from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs, Tag, Tree, pack, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import state_only
-from plait.sessions.records import record_name
+from plait.sessions.records import VERSION, record_name
 from plait.sessions.service import leases_of, read_whole
 from plait.storage.base import SessionKey, SessionRow, Storage
 
@@ -58,14 +58,14 @@ class _Export:
         for entry in entries:
             log = logs.setdefault(entry["turn"], []) if "turn" in entry else log
             log.append(entry)
-        turns, follows_on = self._read_events(events), False
+        turns, before = self._read_events(events), None
         for seq, turn in turns.items():
             if turn.message is not None:
                 if seq in logs:
-                    await self._add_log(turn, logs[seq], follows_on)
+                    await self._add_log(turn, logs[seq], before)
                 else:
                     turn.skipped, turn.nodes = _NOT_RECORDED, {}
-                follows_on = turn.status == "completed" and not turn.skipped
+                before = turn if turn.status == "completed" and not turn.skipped else None
         return list(turns.values())
 
     def _read_events(self, trees: Iterable[Tree]) -> dict[int, Turn]:
@@ -89,10 +89,12 @@ class _Export:
                     turn.usage += execution.usage
         return turns
 
-    async def _add_log(self, turn: Turn, log: list[Tree], follows_on: bool) -> None:
+    async def _add_log(self, turn: Turn, log: list[Tree], before: Turn | None) -> None:
+        """`before` is the turn before, if that was recorded and completed."""
         first, *entries = log
         turn.nonce, turn.has_memory = first["nonce"], first["memory"]
-        if not follows_on:
+        turn.versions = [first.get("version", 1), *(it["version"] for it in entries if "version" in it)]
+        if before is None or before.versions != turn.versions[:1]:
             await self._add_state(turn, first["checkpoint"])
         steps: dict[str, RecordedStep] = {}
         requests: dict[str, Tree] = {}
@@ -103,6 +105,8 @@ class _Export:
                 _add_failure(turn, entry["node"], failure)
                 for step in steps.values():
                     step.optional |= is_within(step.path, entry["node"])
+                continue
+            if "version" in entry:
                 continue
             if "again" in entry:
                 # A replay runs a middleware only as far as its first call.
@@ -134,7 +138,8 @@ class _Export:
         if not found:
             turn.skipped = _NOT_RECORDED
             return
-        trees = state_only(unpack(found[record_name(checkpoint)])["values"])
+        record = unpack(found[record_name(checkpoint)])
+        trees, turn.state_version = state_only(record["values"]), record.get(VERSION, 1)
         await self._blobs.fetch(self._storage, self._row.key, [trees])
         lists = {key: self._list(tree) for key, tree in trees.items() if self._is_list(tree)}
         turn.state = {key: self._json(tree) for key, tree in trees.items() if key not in lists}

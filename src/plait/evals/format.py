@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from plait.events import Outcome
 from plait.types import UsageMetadata
@@ -73,8 +73,12 @@ class Turn(_Part):
     has_memory: bool = False
     # How often it was resumed after it failed.
     resumes: int = 0
-    # Its starting state, unless the turn before completed. Lists are given as changes to the last such state's.
+    # The versions of the graph that ran it: several if it went on after a deploy.
+    versions: list[PositiveInt] = Field(default=[1], min_length=1)
+    # Its starting state, unless the turn before began in the same version and completed. Lists are given as
+    # changes to the last such state's.
     state: dict[str, Any] | None = None
+    state_version: PositiveInt = 1
     state_lists: dict[str, list[Any]] = Field(default_factory=dict)
     # Each node that began, by its path, and whether it finished.
     nodes: dict[str, bool] = Field(default_factory=dict)

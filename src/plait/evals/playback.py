@@ -44,6 +44,11 @@ class Playback:
         self.comparer, self.live = comparer, live
         self.steps = {step.path: step for step in turn.steps}
         self.places = {place for path in self.steps for place in enclosing(path)}
+        # The nodes' paths, without the place of a `Send`.
+        self.node_names = {
+            f"{parent(path)}/{path.rpartition('/')[2].partition('|')[0]}"
+            for path in (*turn.nodes, *turn.failures)
+        }
         self.divergence: Divergence | None = None
         self.events: list[Event] = []
         # The recorded steps and nodes that the replay has come to, and the steps whose inside it left out.

@@ -5,19 +5,19 @@ answered at once, and a retry that was needed only the first time is not. What n
 """
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from plait.errors import PlaitError
 from plait.evals.export import readable_settings
 from plait.evals.format import Error, RecordedStep, parent
 from plait.evals.playback import LOOK_SECONDS, MAX_IDLE_LOOKS, NOTHING, Playback
-from plait.evals.values import Json, dump, load, to_json
+from plait.evals.values import Json, dump, load, to_json, to_tree
 from plait.models import LlmRequest
 from plait.runtime.context import Paused
 from plait.runtime.failures import Replayed, recorded_error
 from plait.runtime.run import Run, enclosing
-from plait.runtime.step_log import Call, StepLog
+from plait.runtime.step_log import Call, StepLog, UpgradeState
 from plait.sessions.blobs import Blobs, Tree
 from plait.sessions.codec import Codec
 from plait.sessions.snapshot import uncopied
@@ -60,9 +60,14 @@ class PlaybackLog(StepLog):
         # So that interrupts' ids and idempotency keys are the recorded run's.
         self._run.head.nonce = self._turn.nonce
 
-    def starting_state(self) -> dict[str, Any] | None:
-        state = self._playback.state
-        return None if state is None else {key: load(it, self._writer.codec) for key, it in state.items()}
+    def starting_state(self, upgrade: UpgradeState) -> dict[str, Any] | None:
+        if (state := self._playback.state) is None:
+            return None
+        trees = upgrade({key: to_tree(it) for key, it in state.items()}, self._turn.state_version)
+        return {key: self._writer.codec.decode(tree) for key, tree in trees.items()}
+
+    def recorded_name(self, step_path: str, names: Sequence[str]) -> str | None:
+        return next((name for name in names if f"{step_path}/{name}" in self._playback.node_names), None)
 
     async def calling(self, call: Call, given: Any, speaker: str, seq: int | None) -> None:
         playback, path = self._playback, call.path

@@ -18,6 +18,7 @@ from plait.evals.playback_log import MessageCache, PlaybackLog, name_of
 from plait.evals.recording import Recording
 from plait.evals.values import Json, dump, load
 from plait.events import Event
+from plait.graph.root import RootGraph
 from plait.runners import Runner, RunResult
 from plait.runners.runner import app_of
 from plait.runtime.app import App
@@ -78,6 +79,7 @@ async def replay(
     *,
     live_models: bool = False,
     ignore: str | re.Pattern[str] | Iterable[str | re.Pattern[str]] = (),
+    skip_older: bool = False,
     **options: Any,
 ) -> ReplayReport:
     """Run `agent` over a recording, with no model, tool, script, server, memory, timer or person.
@@ -87,6 +89,9 @@ async def replay(
 
     With `live_models`, models are called and their answers may differ. A tool's result is reused where its
     name and arguments match; any other call is a divergence, unless the tool is `read_only`.
+
+    Turns that an older version of the graph ran are replayed through `formerly` and `migrate`, unless
+    `skip_older`. Those that a newer one ran are skipped.
     """
     if not isinstance(recording, Recording):
         raise InvalidArgument(
@@ -94,7 +99,7 @@ async def replay(
         )
     # Nobody is to be told of an interrupt that was answered long ago.
     options |= {"on_interrupt": None, "record": False}
-    comparer, memory = Comparer(ignore), options.pop("memory", None)
+    memory = options.pop("memory", None)
     if not live_models:
         options, memory = options | _NO_LIMITS, None
     results: list[RunResult] = []
@@ -104,8 +109,16 @@ async def replay(
     async with AsyncExitStack() as stack:
         runner = Runner(recording.app_name, agent, InMemorySessionService(), **options)
         app = app_of(await stack.enter_async_context(runner))
+        graph = app.program
+        assert isinstance(graph, RootGraph)
+        comparer = Comparer(ignore, graph.upgrader.renamed)
+        skipped = {
+            number: reason
+            for number, turn in enumerate(recording._file.turns, 1)
+            if (reason := turn.skipped or _other_version(turn, graph.plan.version, skip_older))
+        }
         for number, (turn, state, requests) in enumerate(recording._turns(), 1):
-            if turn.skipped:
+            if number in skipped:
                 continue
             playback = Playback(number, turn, state, requests, comparer, live_models)
             app.settings.step_log = partial(PlaybackLog, playback, messages)
@@ -121,7 +134,16 @@ async def replay(
             compared += bool(turn.nodes)
             if divergence := playback.divergence:
                 break
-    return ReplayReport(results, divergence, recording.skipped, compared, events)
+    return ReplayReport(results, divergence, skipped, compared, events)
+
+
+def _other_version(turn: Turn, version: int, skip_older: bool) -> str | None:
+    """Why this version of the graph is not to replay the turn, if it is not."""
+    oldest, newest = turn.versions[0], max(*turn.versions, turn.state_version)
+    if turn.message is None or (newest <= version and not (skip_older and oldest < version)):
+        return None
+    ran = f"version {oldest}" if oldest == newest else f"versions {oldest} to {newest}"
+    return f"It was run by {ran} of the graph, and this is version {version}."
 
 
 async def _replay_turn(app: App, recording: Recording, playback: Playback) -> RunResult:

@@ -29,8 +29,8 @@ def dump(value: Any, allowed: Allowlist | None = None) -> Json:
 
 
 def load(value: Json, codec: Codec | None = None) -> Any:
-    """What `dump` was given. Without a codec, objects of the application's classes come as their fields."""
-    return (codec or Codec(Allowlist(), Blobs())).decode(to_tree(value))
+    """What `dump` was given. Without a codec, an object of an unknown or changed class comes as a dict."""
+    return (codec or Codec(Allowlist(), Blobs(), lenient=True)).decode(to_tree(value))
 
 
 def to_json(tree: Tree, blobs: dict[str, Tree]) -> Json:

@@ -14,7 +14,7 @@ from langgraph.errors import InvalidUpdateError
 from plait.errors import GraphError, LimitExceeded
 from plait.events import USER
 from plait.graph import node_result
-from plait.graph.deploys.renames import name_in_step
+from plait.graph.deploys.renames import Renames, name_in_step
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.engine.pregel import Engine
 from plait.graph.engine.triggers import reroute
@@ -72,6 +72,10 @@ class GraphRun:
 
     def segment(self, node: str, place: int | None) -> str:
         """Return a node's part of a path in the current step, which a rename leaves as it was."""
+        if self.run.log.is_replay and (spec := self.plan.nodes.get(node)) and spec.formerly:
+            step = self.checkpoints.step_path
+            if former := self.run.log.recorded_name(step, spec.formerly):
+                Renames({former: node}).note_former_names(self.run.journal, step, [former])
         return node_result.segment(name_in_step(self.run.journal, self.checkpoints.step_path, node), place)
 
     def note_pause(self) -> None:

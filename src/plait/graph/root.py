@@ -18,6 +18,7 @@ from plait.runtime.opening import Postponed
 from plait.runtime.run import Run
 from plait.runtime.steering import steering_of
 from plait.schemas import Mismatch
+from plait.sessions.blobs import Tree
 from plait.sessions.history import check_fork_has_work
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.sessions.snapshot import Snapshot
@@ -80,7 +81,7 @@ class RootRun:
         )
 
     def begin_turn(self, message: Content) -> None:
-        if (replayed := self._graph.run.log.starting_state()) is not None:
+        if (replayed := self._graph.run.log.starting_state(self._upgrade_recorded)) is not None:
             self._checkpoints.begin(self._schema.empty_values() | replayed, {})
             return
         writes = [(STATE_KEY_MESSAGES, [message]), (STATE_KEY_USER_INPUT, input_text(message))]
@@ -88,7 +89,11 @@ class RootRun:
         unchanged = {key: tree for key, tree in self._writer.head.state.items() if key not in changes}
         self._checkpoints.begin(self._last_state | changes, unchanged)
 
+    def _upgrade_recorded(self, state: dict[str, Tree], version: int) -> dict[str, Tree]:
+        return self._upgrader.upgrade_recorded(self._checkpoints, state, version)
+
     async def reopen_turn(self) -> None:
+        version = self._writer.head.graph_version
         await self._writer.load_journal()
         if not (record := await self._checkpoints.latest()):
             raise ResumeError(f"Session {self._writer.key.session_id!r} has no step to resume from.")
@@ -103,6 +108,8 @@ class RootRun:
         if self._writer.row.status == "forked" and self._checkpoints.record:
             check_fork_has_work(self._writer.key, self._checkpoints.record, self._writer.codec)
         self._writer.journal.drop_before(self._checkpoints.path, self._checkpoints.step)
+        if self._writer.head.graph_version != version:
+            self._graph.run.log.upgraded()
 
     async def execute(self) -> bool:
         await self._graph.execute(self._compiled._engine)

@@ -1,6 +1,6 @@
 """What a run tells of its steps as it takes them. By default they are recorded; a replay answers them instead."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from plait.models import LlmRequest
@@ -8,6 +8,9 @@ from plait.sessions.blobs import Tree
 from plait.sessions.codec import Codec
 from plait.sessions.step_log import encode_request
 from plait.sessions.writer import SessionWriter
+
+# Gives a stored state as the current graph needs it, from that state and the version that stored it.
+UpgradeState = Callable[[dict[str, Tree], int], dict[str, Tree]]
 
 
 class Call(Protocol):
@@ -42,10 +45,18 @@ class StepLog:
         head = self._writer.head
         head.recorded = record
         about = {"nonce": head.nonce, "checkpoint": head.checkpoints + 1, "memory": has_memory}
-        self._add(turn=self._writer.event_count + 1, **about)
+        self._add(turn=self._writer.event_count + 1, version=head.graph_version, **about)
 
-    def starting_state(self) -> dict[str, Any] | None:
+    def upgraded(self) -> None:
+        """The turn goes on in a higher version of the graph."""
+        self._add(version=self._writer.head.graph_version)
+
+    def starting_state(self, upgrade: UpgradeState) -> dict[str, Any] | None:
         """The state that a replayed turn begins with, if that is not what the turn before it left."""
+        return None
+
+    def recorded_name(self, step_path: str, names: Sequence[str]) -> str | None:
+        """The one of a node's former names under which a replay's recording has it in this step."""
         return None
 
     async def calling(self, call: Call, given: Any, speaker: str, seq: int | None) -> None:

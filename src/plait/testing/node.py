@@ -72,7 +72,7 @@ async def run_node(
         def __init__(self, run: Run) -> None:
             super().__init__(run.writer)
 
-        def starting_state(self) -> dict[str, Any]:
+        def starting_state(self, upgrade: object) -> dict[str, Any]:
             return start
 
     spec = plan.nodes[name]

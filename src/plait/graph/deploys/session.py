@@ -11,7 +11,7 @@ from plait.graph.engine.checkpoints import Checkpoints, nested_record
 from plait.graph.nodes.agent import AgentNode
 from plait.graph.plan import GraphChanged, Plan
 from plait.graph.resuming import agent_at, family, nested_checkpoints
-from plait.sessions.blobs import digest
+from plait.sessions.blobs import Tree, digest
 from plait.sessions.codec import Codec
 from plait.sessions.records import Record
 
@@ -30,6 +30,8 @@ class Upgrader:
         self._renames = Renames(graph._plan.renamed, speakers)
         # A session that has this digest has been through these renames, so its history need not be read again.
         self._digest = digest(repr(self._renames)) if self._renames else ""
+        # Each renamed node's name by its former ones, at any depth.
+        self.renamed = {old: new for _, plan in plans for old, new in plan.renamed.items()}
         self.has_changes = any(plan.version > 1 or plan.renamed for _, plan in plans)
 
     async def upgrade_state(self, checkpoints: Checkpoints) -> None:
@@ -54,6 +56,12 @@ class Upgrader:
         head = checkpoints.writer.head
         head.graph_version, head.renames = self._graph._plan.version, self._digest
         return record
+
+    def upgrade_recorded(
+        self, checkpoints: Checkpoints, state: dict[str, Tree], version: int
+    ) -> dict[str, Tree]:
+        """Return the upgraded state with which a replayed turn begins."""
+        return Upgrade(self._graph._plan, checkpoints, self._renames).state(state, version)
 
     def _upgrade(self, checkpoints: Checkpoints) -> Upgrade:
         is_renamed = checkpoints.writer.head.renames == self._digest
