@@ -130,7 +130,7 @@ async def operations(client, root=""):
     """Each method and path of the API, for user `u` and session `s`."""
     paths = (await client.read(f"{root}/openapi.json"))["paths"]
     return [
-        (method.upper(), root + path.format(user="u", session="s", id="1", name="n", seq="1"))
+        (method.upper(), root + path.format(user="u", session="s", id="1", name="n", seq="1", number="1"))
         for path, methods in paths.items()
         for method in methods
     ]

@@ -30,6 +30,10 @@ ROUTES = [
     (f"DELETE {SESSION}", None, (401, 403, 403, 204, 204)),
     (f"GET {SESSION}/events", None, (401, 403, 403, 200, 200)),
     (f"GET {SESSION}/history", None, (401, 403, 403, 200, 200)),
+    (f"GET {SESSION}/steps", None, (401, 403, 403, 200, 200)),
+    (f"GET {SESSION}/steps/{{number}}", None, (401, 403, 403, 200, 200)),
+    (f"GET {SESSION}/steps/{{number}}/items?key=messages", None, (401, 403, 403, 200, 200)),
+    (f"GET {SESSION}/queue", None, (401, 403, 403, 200, 200)),
     (f"GET {SESSION}/recording", None, (401, 403, 403, 403, 200)),
     # This graph calls no model.
     (f"GET {SESSION}/requests/{{seq}}", None, (401, 403, 403, 403, 422)),
@@ -74,7 +78,7 @@ async def test_each_route_admits_only_those_it_is_for(serve, caller):
             entry = (await client.post(f"{ENTRIES}?user=u", json={"content": "confidential"})).json()
             method, path = route.split()
             id = entry["id"] if path.startswith(ENTRIES) else interrupt["id"]
-            path = path.format(user="u", session="s", name="n", seq=1, id=id)
+            path = path.format(user="u", session="s", name="n", seq=1, number=1, id=id)
             reply = await client.request(method, path, json=body, headers=CALLERS[caller])
             assert reply.status_code == statuses[list(CALLERS).index(caller)], (route, reply.text)
             if caller not in ("the owner", "an operator"):

@@ -13,7 +13,7 @@ from plait.errors import InvalidArgument, StorageError, check_count
 from plait.limits import DEFAULT_MAX_BODY_BYTES
 from plait.runners import Runner
 from plait.runtime.scheduler import DEFAULT_MAX_RUNS
-from plait.server import ag_ui, approvals, memory, recordings, runs, schedules, sessions, shape
+from plait.server import ag_ui, approvals, history, memory, recordings, runs, schedules, sessions, shape
 from plait.server.access import everybody_is_an_operator, gate
 from plait.server.backend import Api, Backend, Options
 from plait.server.guards import ANY_HOST, PlaceGuard, RequestGuard, Rules, as_address, host_name
@@ -128,7 +128,7 @@ def _api(token: str | None, identify: Callable[..., Any] | None) -> APIRouter:
         dependencies.append(Depends(HTTPBearer(auto_error=False)))
     problems: dict[int | str, dict[str, Any]] = {"4XX": {"model": Problem}, 503: {"model": Problem}}
     api = APIRouter(prefix="/v1", dependencies=dependencies, responses=problems)
-    for module in (shape, runs, sessions, recordings, approvals, schedules, memory, ag_ui):
+    for module in (shape, runs, sessions, history, recordings, approvals, schedules, memory, ag_ui):
         api.include_router(module.router)
     return api
 

@@ -10,7 +10,7 @@ from plait.jsonable import jsonable
 from plait.limits import MAX_MESSAGE_PARTS
 from plait.runners import Caller, RunResult, answer
 from plait.runtime.request import IfBusy
-from plait.sessions import Session
+from plait.sessions import ForkOrigin, Session
 from plait.sessions.session import SessionStatus
 from plait.types import Blob, Content, FileData, Part, UsageMetadata, as_content
 from plait.workers import Unavailable
@@ -180,6 +180,7 @@ class SessionSummary(BaseModel):
     event_count: int
     created_at: float
     updated_at: float
+    forked_from: ForkOrigin | None = None
 
     @classmethod
     def of(cls, session: Session) -> Self:
@@ -187,7 +188,10 @@ class SessionSummary(BaseModel):
 
 
 class SessionDetail(SessionSummary):
+    """`lengths` has the full length of each list or dict in `state` that `items` cut short."""
+
     state: dict[str, Any]
+    lengths: dict[str, int] = Field(default_factory=dict)
 
 
 def event_json(event: Event) -> dict[str, Any]:

@@ -1,26 +1,24 @@
-"""Routes for sessions: their lists, events, history and forks."""
+"""Routes for sessions: their lists, events and queues."""
 
-import asyncio
-import json
-from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from plait.errors import InvalidArgument
 from plait.jsonable import jsonable
-from plait.limits import MAX_PAGE_BYTES
+from plait.runtime.inbox import STEER, Work
 from plait.server.access import CallerAccess, PathId
 from plait.server.backend import Api, Follow
 from plait.server.bodies import (
     MAX_NUMBER,
-    Body,
     Limit,
     Page,
     SessionDetail,
     SessionSummary,
     event_json,
 )
+from plait.server.paging import MAX_ITEMS, PageBudget
 from plait.server.streams import (
     ALSO_STREAMS,
     EventStream,
@@ -29,8 +27,9 @@ from plait.server.streams import (
     session_frames,
     wants_stream,
 )
-from plait.sessions.head import session_key
-from plait.sessions.session import SessionStatus, Step
+from plait.sessions.head import INBOX
+from plait.sessions.leases import not_found
+from plait.sessions.session import SessionStatus
 from plait.workers.dispatch import Receipt
 
 router = APIRouter(tags=["sessions"])
@@ -38,19 +37,25 @@ router = APIRouter(tags=["sessions"])
 _EVENTS_PER_READ = 10
 _SESSION = "/users/{user}/sessions/{session}"
 
+Search = Annotated[str | None, Query(description="A part of a session's or a user's id, in any case.")]
+
 
 class Events(BaseModel):
-    """Stored events in order. For more, pass the last `seq` as `after`. A page may be short and not the last."""
+    """Stored events in order. For more, pass the last `seq` as `after`, or the first as `before`.
+
+    A page may be short and not the last.
+    """
 
     items: list[dict[str, Any]]
 
 
-class ForkRequest(Body):
-    """The keys of `state` replace those of the step. Without a `session_id`, the copy gets a random one."""
+class QueuedMessage(BaseModel):
+    """With `steer` it may join the running turn. One that a middleware `blocked` has that reply, and no `message`."""
 
-    step: int = Field(ge=0, le=MAX_NUMBER, strict=True)
-    state: dict[str, Any] = Field(default_factory=dict)
-    session_id: str | None = None
+    id: str
+    message: dict[str, Any] | None
+    steer: bool
+    blocked: str | None
 
 
 @router.get("/sessions")
@@ -60,32 +65,47 @@ async def list_sessions(
     status: SessionStatus | None = None,
     limit: Limit = 100,
     cursor: str | None = None,
+    q: Search = None,
 ) -> Page[SessionSummary]:
     """The app's sessions, latest first. A caller who is no operator gets only their own."""
-    return await _sessions(api, caller.user_id, status, limit, cursor)
+    return await _sessions(api, user_id=caller.user_id, status=status, limit=limit, cursor=cursor, search=q)
 
 
 @router.get("/users/{user}/sessions")
 async def list_user_sessions(
-    user: PathId, api: Api, status: SessionStatus | None = None, limit: Limit = 100, cursor: str | None = None
+    user: PathId,
+    api: Api,
+    status: SessionStatus | None = None,
+    limit: Limit = 100,
+    cursor: str | None = None,
+    q: Search = None,
 ) -> Page[SessionSummary]:
     """One user's sessions, latest first."""
-    return await _sessions(api, user, status, limit, cursor)
+    return await _sessions(api, user_id=user, status=status, limit=limit, cursor=cursor, search=q)
 
 
-async def _sessions(
-    api: Api, user_id: str | None, status: SessionStatus | None, limit: int, cursor: str | None
-) -> Page[SessionSummary]:
-    page = await api.sessions.list_sessions(
-        app_name=api.runner.app_name, user_id=user_id, status=status, limit=limit, cursor=cursor
-    )
+async def _sessions(api: Api, **filters: Any) -> Page[SessionSummary]:
+    page = await api.sessions.list_sessions(app_name=api.runner.app_name, **filters)
     return Page(items=list(map(SessionSummary.of, page)), next_cursor=page.next_cursor)
 
 
 @router.get(_SESSION)
-async def get_session(user: PathId, session: PathId, api: Api, state: bool = True) -> SessionDetail:
-    """A session as of its last commit. With `state=false`, its state is left empty."""
-    return SessionDetail.of(await api.session(user, session, state=state))
+async def get_session(
+    user: PathId,
+    session: PathId,
+    api: Api,
+    state: bool = True,
+    items: Annotated[int | None, Query(ge=0, le=MAX_ITEMS)] = None,
+) -> SessionDetail:
+    """A session as of its last commit.
+
+    With `state=false`, its state is left empty. With `items`, each list and dict in it has only its last items.
+    """
+    key = api.app.key(user, session)
+    found = await api.sessions.get_session(**key._asdict(), state=state, events=False, max_items=items)
+    if found is None:
+        raise not_found(key)
+    return SessionDetail.of(found)
 
 
 @router.delete(_SESSION, status_code=204)
@@ -108,77 +128,64 @@ async def get_events(
     follow: Follow,
     request: Request,
     after: Annotated[int, Query(ge=0, le=MAX_NUMBER)] = 0,
+    before: Annotated[int | None, Query(ge=1)] = None,
     limit: Limit = 100,
     until: Literal["result"] | None = None,
     last_event_id: LastEventId = None,
 ) -> Events | EventStream:
-    """The events above `after`, as a page or a stream.
+    """The events above `after`, as a page or a stream. With `before`, a page has the last ones below that.
 
     A stream stays open, unless `until=result` ends it with the result of the run that `after` is in.
     """
-    await api.session(user, session)
+    stored = range(after + 1, (await api.session(user, session)).event_count + 1)
     if not wants_stream(request):
-        return await _events_page(api, api.ids(user, session), after, limit)
+        seqs = stored if before is None else range(stored.start, min(stored.stop, before))[::-1]
+        items = await _events_page(api, api.ids(user, session), seqs[:limit])
+        return Events(items=items[:: seqs.step])
+    if before is not None:
+        raise InvalidArgument("before goes with a page of events, not with a stream.")
     seen = after if last_event_id is None else last_event_id
     await api.check_seen(user, session, seen)
     follower = await follow(user, session)
     return EventStream(run_frames(follower, Receipt(0), seen) if until else session_frames(follower, seen))
 
 
-async def _events_page(api: Api, ids: Any, after: int, limit: int) -> Events:
+async def _events_page(api: Api, ids: Any, seqs: range) -> list[dict[str, Any]]:
+    """Return these events, in the order of `seqs`, up to the one that fills the page."""
     items: list[dict[str, Any]] = []
-    size = 0
-    while len(items) < limit:
-        wanted = min(_EVENTS_PER_READ, limit - len(items))
-        events = await api.sessions.get_events(**ids, after=after + len(items), limit=wanted)
-        for event in events:
-            items.append(event_json(event))
-            if (size := size + await _json_size(items[-1])) > MAX_PAGE_BYTES:
-                return Events(items=items)
-        if len(events) < wanted:
-            break
-    return Events(items=items)
+    budget = PageBudget()
+    for start in range(0, len(seqs), _EVENTS_PER_READ):
+        some = seqs[start : start + _EVENTS_PER_READ]
+        events = await api.sessions.get_events(**ids, after=min(some) - 1, limit=len(some))
+        for event in events[:: seqs.step]:
+            items.append(await budget.add(event_json(event)))
+            if budget.is_spent:
+                return items
+    return items
 
 
-async def _json_size(item: Any) -> int:
-    # Other requests get a turn between the items of a page.
-    await asyncio.sleep(0)
-    return len(json.dumps(item))
-
-
-@router.get(f"{_SESSION}/history")
-async def get_history(
-    user: PathId,
-    session: PathId,
-    api: Api,
-    limit: Annotated[int, Query(ge=1, le=100)] = 20,
-    cursor: Annotated[int | None, Query(ge=1, le=MAX_NUMBER)] = None,
-) -> Page[Step]:
-    """The state after each step, newest first."""
-
-    async def fill(steps: AsyncIterator[Step]) -> Page[Step]:
-        items: list[Step] = []
-        size = 0
-        async for step in steps:
-            # With two steps at least, a page shows what one of them changed.
-            if len(items) == limit or (size > MAX_PAGE_BYTES and len(items) > 1):
-                return Page(items=items, next_cursor=str(items[-1].number))
-            items.append(Step(**(plain := jsonable(step))))
-            size += await _json_size(plain)
-        return Page(items=items, next_cursor=None)
-
-    return await api.sessions._read_history(session_key(**api.ids(user, session)), cursor, fill)
-
-
-@router.post(f"{_SESSION}/fork", status_code=201)
-async def fork(
-    user: PathId, session: PathId, body: ForkRequest, api: Api, caller: CallerAccess
-) -> SessionDetail:
-    """Copy a session as it was after a step. Resume the copy, or send it a message."""
-    caller.require_operator("fork: a fork can change the state and repeat effects")
-    schema = api.plan.schema
-    state = {key: schema.from_json(key, value) for key, value in body.state.items()}
-    copy = await api.sessions.fork_session(
-        **api.ids(user, session), step=body.step, state=state, new_session_id=body.session_id
-    )
-    return SessionDetail.of(copy)
+@router.get(f"{_SESSION}/queue")
+async def get_queue(
+    user: PathId, session: PathId, api: Api, cursor: Annotated[str | None, Query(max_length=255)] = None
+) -> Page[QueuedMessage]:
+    """The messages that were accepted and have not begun to run, in order."""
+    await api.session(user, session)
+    inbox, budget = api.app.inbox(user, session), PageBudget()
+    items: list[QueuedMessage] = []
+    for name in await inbox.queue():
+        if cursor is not None and name.removeprefix(INBOX) <= cursor:
+            continue
+        if budget.is_spent:
+            return Page(items=items, next_cursor=items[-1].id)
+        submission = await inbox.submission_for(Work("message", name))
+        if submission and submission.is_new_turn:
+            message = await budget.add(jsonable(submission.message))
+            items.append(
+                QueuedMessage(
+                    id=name.removeprefix(INBOX),
+                    message=message,
+                    steer=STEER in name,
+                    blocked=jsonable(submission.blocked),
+                )
+            )
+    return Page(items=items, next_cursor=None)

@@ -8,9 +8,20 @@ from plait.sessions.service import (
     SqlSessionService,
     session_service,
 )
-from plait.sessions.session import Session, SessionPage, SessionStatus, Step
+from plait.sessions.session import (
+    Change,
+    ForkOrigin,
+    Session,
+    SessionPage,
+    SessionStatus,
+    Slice,
+    Step,
+    StepChanges,
+)
 
 __all__ = [
+    "Change",
+    "ForkOrigin",
     "InMemorySessionService",
     "Pruned",
     "RedisSessionService",
@@ -18,7 +29,9 @@ __all__ = [
     "SessionPage",
     "SessionService",
     "SessionStatus",
+    "Slice",
     "SqlSessionService",
     "Step",
+    "StepChanges",
     "session_service",
 ]

@@ -7,7 +7,7 @@ are stored. A blob is a tree that is stored under its hash, and a chunk is a blo
 import base64
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import ormsgpack
@@ -121,6 +121,21 @@ def top_parts(levels: list[list[Tree]]) -> list[Tree]:
     return [part for level in reversed(levels) for part in level[len(level) // FAN_OUT * FAN_OUT :]]
 
 
+async def read_blobs(
+    storage: Storage, key: SessionKey, names: Collection[str]
+) -> dict[str, tuple[Tree, int]]:
+    """Return each named blob with its size in bytes, checked against its name."""
+    records, found = await storage.get(key, [PREFIX + name for name in names]), {}
+    for name in names:
+        data = records.get(PREFIX + name)
+        if data is None or digest(data) != name:
+            raise StorageError(
+                f"The database is damaged: a part of session {key.session_id!r} is missing or changed."
+            )
+        found[name] = unpack(data), len(data)
+    return found
+
+
 class Blobs:
     """The blobs of one session that this process knows to be stored, or is about to store.
 
@@ -168,16 +183,10 @@ class Blobs:
         """Load all that `trees` name, with one query for each level of nesting."""
         found: dict[str, Tree] = {}
         while names := {name for name in references(trees) if name not in self.trees and name not in found}:
-            records = await storage.get(key, [PREFIX + name for name in names])
             level = {}
-            for name in names:
-                data = records.get(PREFIX + name)
-                if data is None or digest(data) != name:
-                    raise StorageError(
-                        f"The database is damaged: a part of session {key.session_id!r} is missing or changed."
-                    )
-                level[name] = unpack(data)
-                self.size += len(data) + _OVERHEAD_BYTES
+            for name, (tree, size) in (await read_blobs(storage, key, names)).items():
+                level[name] = tree
+                self.size += size + _OVERHEAD_BYTES
             found |= level
             trees = level.values()
         self.trees |= found

@@ -126,6 +126,8 @@ class Head:
     marks: list[str] = field(default_factory=list)
     # Where each speaker's context window stands. Replaced, never changed in place: checkpoints share it.
     windows: dict[str, Tree] = field(default_factory=dict)
+    # Of a fork: the fields of its `ForkOrigin`, and the `invocation_id` that its first step had in the source.
+    forked_from: dict[str, Any] | None = None
 
     @classmethod
     def load(cls, data: bytes) -> Self:

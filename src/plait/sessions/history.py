@@ -1,91 +1,39 @@
-"""Reading a session's past steps, forking from one, and pruning them."""
+"""Forking a session from one of its steps, and pruning its steps."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from plait.errors import InvalidArgument, ResumeError
 from plait.events import new_id
 from plait.sessions import blobs, records
-from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs, pack, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import is_state_key, state_only
-from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
-from plait.sessions.records import JOIN, SENDS, TRIGGER, Record, record_name, stored_records
-from plait.sessions.session import Step
-from plait.sessions.snapshot import Snapshot
+from plait.sessions.records import Record, record_name
 from plait.sessions.step_log import prune_log
+from plait.sessions.steps import next_nodes
 from plait.sessions.values import Values
 from plait.sessions.writer import SessionWriter
 from plait.storage.base import SessionKey, Storage
 
-_EVENTS_PER_READ = 5000
-
-
-async def steps(storage: Storage, key: SessionKey, latest: int) -> AsyncGenerator[Step, None]:
-    """Yield the steps from number `latest` back, each loaded only when it is asked for."""
-    keys: set[str] = set()
-    # Neighbouring steps have most of their items in common. Those are decoded once, and copied when read.
-    values = Values(Codec(Allowlist(), Blobs(), lenient=True), keys, {})
-    async with aclosing(stored_records(storage, key, latest)) as stored:
-        async for record in stored:
-            await values.codec.blobs.fetch(storage, key, [record["values"]])
-            keys.update(trees := state_only(record["values"]))
-            state = Snapshot({name: values.decode(name, tree) for name, tree in trees.items()}, keys)
-            yield _as_step(record, state, values.codec)
-
-
-def _as_step(record: Record, state: dict[str, Any], codec: Codec) -> Step:
-    begins_turn = record["metadata"]["step"] <= 0
-    return Step(
-        number=record["number"],
-        invocation_id=record["invocation_id"],
-        timestamp=datetime.fromisoformat(record["ts"]).timestamp(),
-        ran=record["ran"],
-        next=next_nodes(record, codec),
-        changed=[STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT]
-        if begins_turn
-        else [*filter(is_state_key, record["updated_channels"])],
-        state=state,
-        event_count=record["events"],
-    )
-
-
-def next_nodes(record: Record, codec: Codec) -> list[str]:
-    """Return the nodes that a checkpoint triggers, read from the names of LangGraph's channels."""
-    nodes: list[str] = []
-    for channel in record["updated_channels"]:
-        if channel.startswith((TRIGGER, JOIN)):
-            nodes.append(channel.rpartition(":")[2])
-        elif channel == SENDS:
-            nodes += [send.node for send in codec.decode(record["values"][channel])]
-    return list(dict.fromkeys(nodes))
+EVENTS_PER_READ = 1000
 
 
 @dataclass(frozen=True, slots=True)
 class StepCopy:
     """All that a fork takes from its source: a checkpoint, the events up to it, and the blobs of both."""
 
+    key: SessionKey
     record: Record
     events: list[bytes]
     blobs: Blobs
 
 
-async def copy_step(storage: Storage, key: SessionKey, number: int) -> StepCopy:
-    found = await storage.get(key, [record_name(number)])
-    if not found:
-        raise InvalidArgument(
-            f"Session {key.session_id!r} has no step {number}: it was pruned, or has not happened. "
-            "Its history lists those there are."
-        )
-    record: Record = unpack(found[record_name(number)])
+async def copy_step(storage: Storage, key: SessionKey, record: Record) -> StepCopy:
     events = await storage.events(key, 0, record["events"]) if record["events"] else []
     copied = Blobs()
     await copied.fetch(storage, key, [*_trees(record), *map(unpack, events)])
-    return StepCopy(record, events, copied)
+    return StepCopy(key, record, events, copied)
 
 
 def fork(source: StepCopy, edits: dict[str, Any], target: SessionWriter) -> None:
@@ -96,23 +44,34 @@ def fork(source: StepCopy, edits: dict[str, Any], target: SessionWriter) -> None
         target.cache.blobs.add(tree)
     head.begin_turn()
     head.checkpoints, head.windows = record["number"], record.get("windows", {})
-    record["invocation_id"] = head.invocation_id
+    invocation_id, record["invocation_id"] = record["invocation_id"], head.invocation_id
     head.graph_version = record.get(records.VERSION, 1)
     record["values"] |= encode_state(edits, target.codec)
     if edits and "routed" in record:
         record["edited"] = True
     record["channel_versions"] = dict.fromkeys(edits, 1) | record["channel_versions"]
     head.state, head.agent_states = state_only(record["values"]), record.get("agent_states", {})
+    head.forked_from = {
+        "session_id": source.key.session_id,
+        "step": record["number"],
+        "edited": list(edits),
+        "has_work": _has_work(record, target.codec),
+        "invocation_id": invocation_id,
+    }
     target.put(record_name(head.checkpoints), pack(record))
 
 
 def check_fork_has_work(key: SessionKey, record: Record, codec: Codec) -> None:
     """Refuse to resume a fork in which nothing would run, as it would give its source's answer as its own."""
-    if not (record.get("edited") or next_nodes(record, codec) or record["metadata"]["step"] < 0):
+    if not _has_work(record, codec):
         raise ResumeError(
             f"Session {key.session_id!r} has nothing to resume: it is a fork of a turn's last step. "
             "Send it a message, or fork an earlier step."
         )
+
+
+def _has_work(record: Record, codec: Codec) -> bool:
+    return bool(record.get("edited") or next_nodes(record, codec) or record["metadata"]["step"] < 0)
 
 
 def _trees(record: Record) -> list[blobs.Tree]:
@@ -149,8 +108,8 @@ async def prune(writer: SessionWriter, keep: int) -> int:
         *(tree for step in steps for tree in _trees(step)),
     ]
     await live.fetch(storage, key, [writer.head.state, *kept, *(tree for _, _, tree in writer.journal)])
-    for after in range(0, writer.event_count, _EVENTS_PER_READ):
-        await live.fetch(storage, key, map(unpack, await storage.events(key, after, _EVENTS_PER_READ)))
+    for after in range(0, writer.event_count, EVENTS_PER_READ):
+        await live.fetch(storage, key, map(unpack, await storage.events(key, after, EVENTS_PER_READ)))
     oldest = unpack((await storage.get(key, [names[-keep]]))[names[-keep]])
     # A turn's first checkpoint comes just after its message, and the log of that turn is still wanted.
     log = await prune_log(storage, key, oldest["events"] - (oldest["metadata"]["step"] <= 0), live)

@@ -1,25 +1,29 @@
 """Session services: the same behaviour on every backend."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from plait.clock import as_seconds
-from plait.errors import InvalidArgument, SessionBusy, SessionNotFound, StorageError, check_count
+from plait.errors import InvalidArgument, SessionBusy, SessionNotFound, StorageError, check_count, suggest
 from plait.events import Event, new_id
 from plait.models import LlmRequest
 from plait.sessions import history
 from plait.sessions.allowlist import Allowlist
-from plait.sessions.blobs import Blobs, Tree, unpack
+from plait.sessions.blobs import Blobs, Tag, Tree, unpack
 from plait.sessions.codec import Codec
-from plait.sessions.head import INBOX, Head, check_id, session_key
+from plait.sessions.head import INBOX, Head, check_id, session_key, state_only
+from plait.sessions.history import EVENTS_PER_READ
 from plait.sessions.leases import Leases, not_found
 from plait.sessions.schedule_records import PATIENCE_SECONDS, SCHEDULES, schedules_key, session_prefix
-from plait.sessions.session import Session, SessionPage, SessionStatus, Step, summary
+from plait.sessions.search import find_by_id
+from plait.sessions.session import Session, SessionPage, SessionStatus, Slice, Step, StepChanges, summary
+from plait.sessions.slices import SliceReader
 from plait.sessions.step_log import read_request
+from plait.sessions.steps import StepReader
 from plait.sessions.writer import SessionWriter
 from plait.storage.base import Query, SessionKey, SessionRow, Storage
 from plait.storage.in_memory import InMemoryStorage
@@ -27,6 +31,7 @@ from plait.storage.in_memory import InMemoryStorage
 T = TypeVar("T")
 
 MAX_PAGE = 1000
+DEFAULT_MAX_ITEMS = 20
 
 
 @dataclass(slots=True)
@@ -63,24 +68,54 @@ class SessionService:
         return await self._session(await self._row(key), events=False)
 
     async def get_session(
-        self, *, app_name: str, user_id: str, session_id: str, state: bool = True, events: bool = True
+        self,
+        *,
+        app_name: str,
+        user_id: str,
+        session_id: str,
+        state: bool = True,
+        events: bool = True,
+        max_items: int | None = None,
     ) -> Session | None:
-        """A session as of its last commit. Without `state` and `events`, its cost is the same at any length."""
+        """A session as of its last commit. With `max_items`, each list and dict of its state has only its last items.
+
+        Without `events`, and with `max_items` or without `state`, its cost is the same at any length.
+        """
         key = session_key(app_name, user_id, session_id)
+        check_count("max_items", max_items, least=0, optional=True)
         try:
             if not (state or events):
                 return await self._session(await self._row(key), state=False, events=False)
-            return await self._read_whole(key, lambda row: self._session(row, state=state, events=events))
+            return await self._read_whole(
+                key, lambda row: self._session(row, state=state, events=events, max_items=max_items)
+            )
         except SessionNotFound:
             return None
 
     async def get_events(
-        self, *, app_name: str, user_id: str, session_id: str, after: int = 0, limit: int | None = None
+        self,
+        *,
+        app_name: str,
+        user_id: str,
+        session_id: str,
+        after: int = 0,
+        limit: int | None = None,
+        before: int | None = None,
     ) -> list[Event]:
-        """A session's stored events whose `seq` is above `after`, in order."""
+        """A session's stored events whose `seq` is above `after`, in order.
+
+        With `before`, only those below it, and `limit` keeps the last of them rather than the first.
+        """
         if after < 0 or (limit is not None and limit < 1):
             raise InvalidArgument("after must be at least 0, and limit at least 1.")
+        check_count("before", before, optional=True)
         key = session_key(app_name, user_id, session_id)
+        if before is not None:
+            row = await self._storage.read(key)
+            last = min(before - 1, row.event_count if row else 0)
+            after = max(after, last - (limit or last))
+            if (limit := last - after) < 1:
+                return []
         trees = [unpack(data) for data in await self._storage.events(key, after, limit)]
         try:
             return list(map((await self._codec(key, trees)).decode, trees))
@@ -116,17 +151,21 @@ class SessionService:
         waiting: bool = False,
         limit: int = 100,
         cursor: str | None = None,
+        search: str | None = None,
     ) -> SessionPage:
         """A page of sessions. With `waiting`, only those with open `interrupts`.
 
         Running and stalled sessions share their pages, so a page of either may be short and not the last.
+        So may one of a `search`, for a part of a session's or user's id in any case: it looks at 2,000 sessions.
         """
-        if not 1 <= limit <= MAX_PAGE:
-            raise InvalidArgument(f"limit must be from 1 to {MAX_PAGE}, not {limit}.")
+        _check_limit(limit)
+        if search:
+            check_id("search", search)
         query = _query(app_name, user_id)
         stored_status = "running" if status == "stalled" else status
-        rows, cursor = await self._storage.find(
-            replace(query, status=stored_status, waiting_only=waiting, limit=limit, cursor=cursor)
+        query = replace(query, status=stored_status, waiting_only=waiting, limit=limit, cursor=cursor)
+        rows, cursor = await (
+            find_by_id(self._storage, query, search) if search else self._storage.find(query)
         )
         sessions = [summary(row, Head.load(row.head)) for row in rows if row.key.session_id != SCHEDULES]
         return SessionPage([session for session in sessions if status in (None, session.status)], cursor)
@@ -157,22 +196,67 @@ class SessionService:
         return count
 
     async def get_history(
-        self, *, app_name: str, user_id: str, session_id: str, before: int | None = None, limit: int = 20
+        self,
+        *,
+        app_name: str,
+        user_id: str,
+        session_id: str,
+        before: int | None = None,
+        limit: int = 20,
+        max_items: int | None = None,
     ) -> list[Step]:
-        """The state after each step, newest first. For older steps, pass the last `number` as `before`."""
-        if not 1 <= limit <= MAX_PAGE:
-            raise InvalidArgument(f"limit must be from 1 to {MAX_PAGE}, not {limit}.")
+        """The state after each step, newest first. For older steps, pass the last `number` as `before`.
+
+        With `max_items`, each list and dict of a state has only its last items, and the cost is the same at any length.
+        """
+        _check_limit(limit)
+        check_count("max_items", max_items, least=0, optional=True)
         key = session_key(app_name, user_id, session_id)
+        return await read_steps(self, key, lambda steps: _take(steps.states(before, max_items), limit))
 
-        async def collect(steps: AsyncIterator[Step]) -> list[Step]:
-            found = []
-            async for step in steps:
-                found.append(step)
-                if len(found) == limit:
-                    break
-            return found
+    async def get_changes(
+        self,
+        *,
+        app_name: str,
+        user_id: str,
+        session_id: str,
+        before: int | None = None,
+        limit: int = 20,
+        max_items: int = DEFAULT_MAX_ITEMS,
+    ) -> list[StepChanges]:
+        """What each step changed, newest first, with at most the last `max_items` of a list or dict.
 
-        return await self._read_history(key, before, collect)
+        Its cost is the same at any length. For older steps, pass the last `number` as `before`.
+        """
+        _check_limit(limit)
+        check_count("max_items", max_items, least=0)
+        key = session_key(app_name, user_id, session_id)
+        return await read_steps(self, key, lambda steps: _take(steps.changes(before, max_items), limit))
+
+    async def get_items(
+        self,
+        *,
+        app_name: str,
+        user_id: str,
+        session_id: str,
+        key: str,
+        step: int | None = None,
+        start: int = 0,
+        limit: int | None = 100,
+    ) -> Slice:
+        """Part of the list or dict at a state's `key`, now or after `step`. A `start` below 0 counts from the end."""
+        check_count("limit", limit, optional=True)
+        check_count("step", step, optional=True)
+        if type(start) is not int:
+            raise InvalidArgument(f"start must be a whole number, not {start!r:.60}.")
+
+        async def read(steps: StepReader) -> Slice:
+            trees = steps.head.state if step is None else state_only((await steps.record(step))["values"])
+            if key not in trees:
+                raise InvalidArgument(f"The state has no key {key!r:.130}. {suggest(key, trees)}")
+            return await steps.values.slice(trees[key], start, limit)
+
+        return await read_steps(self, session_key(app_name, user_id, session_id), read)
 
     async def fork_session(
         self,
@@ -183,23 +267,30 @@ class SessionService:
         step: int,
         state: dict[str, Any] | None = None,
         new_session_id: str | None = None,
+        max_items: int | None = None,
     ) -> Session:
         """Copy a session as it was after `step`, with the keys of `state` replaced.
 
         `Runner.resume_async` takes the copy on from there, and asks that step's routers again if the
-        state was edited. A message starts a new turn on it.
+        state was edited. A message starts a new turn on it. `max_items` shortens the state that is returned,
+        as in `get_session`; the copy has all of it.
         """
         source = session_key(app_name, user_id, session_id)
         target = session_key(app_name, user_id, new_id() if new_session_id is None else new_session_id)
         _check_state(state)
+        check_count("max_items", max_items, least=0, optional=True)
+
+        async def read(steps: StepReader) -> history.StepCopy:
+            return await history.copy_step(self._storage, source, await steps.record(step))
+
         # The new session is made only once all of its content is at hand.
-        copy = await self._read_whole(source, lambda _: history.copy_step(self._storage, source, step))
+        copy = await read_steps(self, source, read)
         async with self._leases.hold(target, create=True) as writer:
             _require_new(writer)
             history.fork(copy, state or {}, writer)
             writer.set_status("forked")
             await writer.release()
-        return await self._session(await self._row(target), events=False)
+        return await self._session(await self._row(target), events=False, max_items=max_items)
 
     async def prune(
         self,
@@ -298,30 +389,23 @@ class SessionService:
                     raise failure
                 return result
 
-    async def _read_history(
-        self, key: SessionKey, before: int | None, take: Callable[[AsyncIterator[Step]], Awaitable[T]]
-    ) -> T:
-        """Return what `take` makes of the steps below `before`, newest first. It loads only those that it takes."""
-
-        async def read(row: SessionRow) -> T:
-            latest = Head.load(row.head).checkpoints
-            start = latest if before is None else min(latest, before - 1)
-            async with aclosing(history.steps(self._storage, key, start)) as steps:
-                return await take(steps)
-
-        return await self._read_whole(key, read)
-
     async def _codec(self, key: SessionKey, trees: list[Tree]) -> Codec:
         blobs = Blobs()
         await blobs.fetch(self._storage, key, trees)
         return Codec(Allowlist(), blobs, lenient=True)
 
-    async def _session(self, row: SessionRow, *, state: bool = True, events: bool = True) -> Session:
-        head = Head.load(row.head)
+    async def _session(
+        self, row: SessionRow, *, state: bool = True, events: bool = True, max_items: int | None = None
+    ) -> Session:
+        head, values = Head.load(row.head), SliceReader(self._storage, row.key)
         session = summary(row, head)
-        stored = await self._storage.events(row.key, 0, row.event_count) if events and row.event_count else []
-        trees = [head.state if state else {}, *map(unpack, stored)]
-        session.state, *session.events = map((await self._codec(row.key, trees)).decode, trees)
+        if state and max_items is not None:
+            session.state, session.lengths = await values.state(head.state, max_items)
+        elif state:
+            session.state = await values.whole(head.state)
+        for after in range(0, row.event_count if events else 0, EVENTS_PER_READ):
+            stored = await self._storage.events(row.key, after, min(EVENTS_PER_READ, row.event_count - after))
+            session.events += await values.whole([Tag.LIST, *map(unpack, stored)])
         return session
 
 
@@ -335,6 +419,30 @@ async def read_whole(
 ) -> T:
     """Call `read` on a session without its lease, and again if it was pruned meanwhile."""
     return await service._read_whole(key, read)
+
+
+async def read_steps(
+    service: SessionService, key: SessionKey, read: Callable[[StepReader], Awaitable[T]]
+) -> T:
+    """As `read_whole`, with a reader of the session's steps."""
+    return await service._read_whole(
+        key, lambda row: read(StepReader(service._storage, key, Head.load(row.head)))
+    )
+
+
+async def _take(items: AsyncGenerator[T, None], limit: int) -> list[T]:
+    found = []
+    async with aclosing(items):
+        async for item in items:
+            found.append(item)
+            if len(found) == limit:
+                break
+    return found
+
+
+def _check_limit(limit: int) -> None:
+    if not 1 <= limit <= MAX_PAGE:
+        raise InvalidArgument(f"limit must be from 1 to {MAX_PAGE}, not {limit}.")
 
 
 def _query(app_name: str | None, user_id: str | None) -> Query:

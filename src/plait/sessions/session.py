@@ -14,13 +14,24 @@ SessionStatus = Literal[
 ]
 
 
+@dataclass(frozen=True, slots=True)
+class ForkOrigin:
+    """Where a fork came from, and the state keys that it `edited`. Without `has_work` it had nothing to resume."""
+
+    session_id: str
+    step: int
+    edited: list[str]
+    has_work: bool
+
+
 @dataclass(kw_only=True, slots=True)
 class Session:
     """One conversation of one user with one app.
 
     `status`, `invocation_id`, `usage` and `error` are those of the latest turn. A `stalled` run has lost
     its worker, to a crash or a shutdown, and waits to be resumed. A `waiting` one has `waits`, the
-    earliest of which ends at `wake_at`; with `interrupts` too, it is `paused`.
+    earliest of which ends at `wake_at`; with `interrupts` too, it is `paused`. `lengths` has the full length
+    of each list or dict in `state` that `max_items` cut short.
     """
 
     id: str
@@ -38,6 +49,8 @@ class Session:
     events: list[Event] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     wake_at: float | None = None
+    forked_from: ForkOrigin | None = None
+    lengths: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +72,8 @@ class Step:
     """The state after one step of a session's graph.
 
     `number` counts through the whole session. `ran` is empty where a turn begins, and `next` where it
-    ends. `changed` has the keys that the step wrote, and `event_count` the events up to it.
+    ends. `changed` has the keys that the step wrote, and `event_count` the events up to it. `lengths` has the
+    full length of each list or dict in `state` that `max_items` cut short.
     """
 
     number: int
@@ -70,11 +84,50 @@ class Step:
     changed: list[str]
     state: dict[str, Any]
     event_count: int
+    lengths: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """What a step did to a state key. The `value` of an "append" is the items that it added to a list or dict.
+
+    `length` is that of the whole list or dict afterwards. `omitted` counts the items that `max_items` cut from
+    the front of `value`.
+    """
+
+    kind: Literal["set", "append", "remove"]
+    value: Any = None
+    length: int | None = None
+    omitted: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StepChanges:
+    """A `Step` with its `changes` in place of its state. They have the keys whose values differ from before."""
+
+    number: int
+    invocation_id: str
+    timestamp: float
+    ran: list[str]
+    next: list[str]
+    changed: list[str]
+    changes: dict[str, Change]
+    event_count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """The items of a list or dict from position `start`, and its `length`. Any other value is whole, with no length."""
+
+    value: Any
+    start: int
+    length: int | None
 
 
 def summary(row: SessionRow, head: Head) -> Session:
     """A session without its state and events."""
     stalled = row.status == "running" and not row.lease_left
+    fork = head.forked_from
     return Session(
         id=row.key.session_id,
         app_name=row.key.app_name,
@@ -89,4 +142,7 @@ def summary(row: SessionRow, head: Head) -> Session:
         updated_at=row.updated_at,
         waits=head.waits(),
         wake_at=head.wake_at(),
+        forked_from=ForkOrigin(fork["session_id"], fork["step"], fork["edited"], fork["has_work"])
+        if fork
+        else None,
     )
