@@ -206,7 +206,8 @@ class Interrupt(Data):
     """A question that a run has paused for. An answer must fit `response_schema`, a JSON Schema, if there is one.
 
     At `expires_at`, in seconds since the epoch, `default` becomes the answer. If there are `approvers`, only
-    they may answer: each is a user's id, or `role:` and a role.
+    they may answer: each is a user's id, or `role:` and a role. `path` is the place in the run that asks, and
+    begins with the `path` of its node's events.
     """
 
     id: str
@@ -217,6 +218,7 @@ class Interrupt(Data):
     expires_at: float | None = None
     default: dict[str, Any] | None = None
     approvers: list[str] | None = None
+    path: str = ""
 
 
 class InterruptNotice(Interrupt):

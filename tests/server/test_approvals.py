@@ -50,13 +50,13 @@ async def test_refusal_tells_an_approver_nothing_of_the_session(serve):
     first, second = (await client.say(at=at)).json()["interrupts"]
     await client.post(f"/v1/approvals/{first['id']}", json={"answer": OK}, headers=MIA)
     await began.wait()
-    busy = await client.post(f"/v1/approvals/{second['id']}", json={"answer": OK}, headers=MIA)
-    assert_refused(busy, 409, "session_busy", "again shortly")
-    assert "private" not in busy.text
-    assert "Retry-After" in busy.headers
+    taken, again = [
+        await client.post(f"/v1/approvals/{second['id']}", json={"answer": OK}, headers=MIA) for _ in range(2)
+    ]
+    assert taken.json() == {"accepted": True}
+    assert_refused(again, 409, "conflict", "has been answered")
+    assert "private" not in again.text
     go_on.set()
-    await client.reaches("paused", at)
-    await client.post(f"/v1/approvals/{second['id']}", json={"answer": OK}, headers=MIA)
     await client.reaches("completed", at)
 
 

@@ -29,7 +29,8 @@ from plait.storage.base import Batch, SessionKey, SessionRow, Storage
 _FORMAT = 2
 _RECEIPTS = "receipt/"
 _REFUSALS = "refused/"
-# Place 0 is for a submission that found the session free. It goes before the queue, and through a pause.
+# Place 0 is for held answers, and for a submission that found the session free.
+# It goes before the queue, and through a pause.
 _FRONT = f"{INBOX}{0:012}/"
 # In the name of a message that may join the running turn.
 STEER = "/steer/"

@@ -49,13 +49,18 @@ class QueuedMessage:
 
 
 async def enqueue_here(scheduler: Scheduler, inbox: Inbox, submission: Submission) -> QueuedMessage:
-    """Queue a screened message. Whoever waits for it has this process do the session's work until it begins."""
+    """Queue a screened message."""
+    key = submission.idempotency_key or new_id()
+    await inbox.enqueue(submission, key)
+    return ticket_here(scheduler, inbox, key)
+
+
+def ticket_here(scheduler: Scheduler, inbox: Inbox, key: str) -> QueuedMessage:
+    """Whoever waits for this ticket has this process do the session's work until its message begins."""
 
     async def nudge() -> None:
         scheduler.serve_soon(inbox.key, most=1)
 
-    key = submission.idempotency_key or new_id()
-    await inbox.enqueue(submission, key)
     return QueuedMessage(scheduler.feed, inbox, key, nudge)
 
 

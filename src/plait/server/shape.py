@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from plait.agents import BaseAgent, LlmAgent
@@ -58,18 +58,25 @@ class GraphShape(BaseModel):
 
 
 class AppShape(BaseModel):
-    """`user_id` is the caller's, and null for an operator. An agent that is no graph is a graph's only node."""
+    """`user_id` is the caller's, and null for an operator. An agent that is no graph is a graph's only node.
+
+    `roles` are the caller's. `user_signals`, `user_schedules` and `max_body_bytes` are the server's options.
+    """
 
     name: str
     agent: str
     description: str
     has_memory: bool
     user_id: str | None
+    roles: list[str]
+    user_signals: list[str]
+    user_schedules: bool
+    max_body_bytes: int
     graph: GraphShape
 
 
 @router.get("/app")
-async def get_app(api: Api, caller: CallerAccess) -> AppShape:
+async def get_app(api: Api, caller: CallerAccess, request: Request) -> AppShape:
     """The app's name, and the shape of its graph with those nested in it."""
     runner = api.runner
     return AppShape(
@@ -78,6 +85,10 @@ async def get_app(api: Api, caller: CallerAccess) -> AppShape:
         description=runner.agent.description or "",
         has_memory=runner.memory is not None,
         user_id=caller.user_id,
+        roles=sorted(caller.roles),
+        user_signals=sorted(api.options.user_signals),
+        user_schedules=api.options.user_schedules,
+        max_body_bytes=request.app.state.plait_rules.max_body_bytes,
         graph=_graph(api.plan),
     )
 

@@ -50,7 +50,6 @@ class OpenInterrupt(Interrupt):
     A sleep or a wait for a `signal` is kept as one too, until `expires_at`, but users don't see it as one.
     """
 
-    path: str
     node_type: str
     author: str
     branch: str | None = None

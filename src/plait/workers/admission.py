@@ -6,6 +6,7 @@ from contextlib import suppress
 from plait import clock
 from plait.errors import SessionBusy, SessionNotFound
 from plait.runtime.app import App
+from plait.runtime.held_answers import hold_answers
 from plait.runtime.inbox import Inbox, Pending, Work, queued_record
 from plait.runtime.request import NothingToResume, Submission
 from plait.sessions.marks import DUE
@@ -28,7 +29,10 @@ async def admit(app: App, inbox: Inbox, submission: Submission, key: str) -> str
         with suppress(SessionBusy):
             return await _put_in_front(app, inbox, submission, key)
         await asyncio.sleep(seconds)
-    return await _put_in_front(app, inbox, submission, key)
+    try:
+        return await _put_in_front(app, inbox, submission, key)
+    except SessionBusy as busy:
+        return await hold_answers(inbox, submission, key, busy)
 
 
 async def _put_in_front(app: App, inbox: Inbox, submission: Submission, key: str) -> str | None:

@@ -4,10 +4,12 @@ import asyncio
 from contextvars import Context
 
 from plait.errors import Overloaded, SessionBusy, Unavailable
+from plait.events import new_id
 from plait.runners import Runner
 from plait.runners.runner import app_of
+from plait.runtime.held_answers import hold_answers
 from plait.runtime.job import Job
-from plait.runtime.queueing import enqueue_here
+from plait.runtime.queueing import enqueue_here, ticket_here
 from plait.runtime.request import Submission
 from plait.runtime.scheduler import DEFAULT_MAX_RUNS, Scheduler
 from plait.storage.base import SessionKey
@@ -46,6 +48,10 @@ class LocalDispatcher:
         outcome = await asyncio.shield(accepted)
         if isinstance(outcome, SessionBusy) and submission.if_busy in ("queue", "steer"):
             return await enqueue_here(scheduler, inbox, job.driver.submission)
+        if isinstance(outcome, SessionBusy):
+            key = submission.idempotency_key or new_id()
+            await hold_answers(inbox, job.driver.submission, key, outcome)
+            return ticket_here(scheduler, inbox, key)
         if isinstance(outcome, Exception):
             raise outcome
         return Receipt(outcome)
