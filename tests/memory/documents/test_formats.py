@@ -180,6 +180,8 @@ async def test_long_table_in_a_document_keeps_its_header(index, kind):
         ("pdf", lambda: pdf(b" " * 11 * MB), "expands past the limit of 10 MB"),
         ("pdf", lambda: pdf("text", b"/Form Do", form=b" " * 11 * MB), "expands past the limit of 10 MB"),
         ("pdf", lambda: pdf(*[b" " * 9 * MB] * 12), "expands past the limit of 100 MB"),
+        ("pdf", lambda: pdf(*["text"] * 5001), "the limit is 5,000"),
+        ("pdf", lambda: pdf(b"/Form Do " * 4000, form=b"q Q " * 2000), "1,000,000 drawing operations"),
         ("docx", lambda: b"\xd0\xcf\x11\xe0" + bytes(600), "encrypted"),
         ("docx", lambda: GOOD["docx"][:-30], "damaged"),
         ("docx", lambda: docx("<w:p>"), "damaged"),

@@ -23,6 +23,7 @@ from plait.memory.documents.document import (
 MAX_PAGES = 5_000
 MAX_STREAM_BYTES = 10 * MB
 MAX_OPERATIONS = 10_000_000
+MAX_PAGE_OPERATIONS = 1_000_000
 _STREAM_LIMITS: dict[str, Any] = {
     f"{kind}_maximum_output_length": MAX_STREAM_BYTES
     for kind in ("zlib", "lzw", "run_length", "brotli", "ascii85", "array_based_stream")
@@ -55,7 +56,7 @@ def _read(reader: PdfReader) -> Document:
     document = Document(parts=[], is_markdown=False, names=_titles(reader))
     drawing, length = _Drawing(), 0
     for number, page in enumerate(reader.pages, 1):
-        drawing.has_picture = False
+        drawing.begin_page()
         text = "\n".join([page.extract_text(visitor_operand_before=drawing.note), *_filled_fields(page)])
         length += len(text)
         check_size(length, MAX_TEXT, "Its text is longer than")
@@ -76,11 +77,17 @@ class _Drawing:
 
     def __init__(self) -> None:
         self.has_picture = False
-        self._operations = 0
+        self._operations = self._before_page = 0
+
+    def begin_page(self) -> None:
+        self.has_picture = False
+        self._before_page = self._operations
 
     def note(self, operator: bytes, *_: object) -> None:
         self.has_picture |= operator in (b"Do", b"INLINE IMAGE")
         self._operations += 1
+        if self._operations - self._before_page > MAX_PAGE_OPERATIONS:
+            raise Unreadable(f"A page takes over the limit of {MAX_PAGE_OPERATIONS:,} drawing operations.")
         if self._operations > MAX_OPERATIONS:
             raise Unreadable(f"Its pages take more than the limit of {MAX_OPERATIONS:,} drawing operations.")
 
