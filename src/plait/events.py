@@ -4,9 +4,9 @@ import os
 import time
 from enum import StrEnum
 from functools import cache
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from plait.types import Content, Data, FunctionCall, FunctionResponse, UsageMetadata
 
@@ -52,6 +52,14 @@ class Execution(Data):
     path: str = ""
     duration: float | None = None
     error: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_kind(cls, data: Any) -> Any:
+        # The HTTP API names the class in `kind`, for clients in other languages.
+        if isinstance(data, dict) and "kind" in data:
+            return {name: value for name, value in data.items() if name != "kind"}
+        return data
 
     @classmethod
     def from_event(cls, event: "Event") -> Self | None:
@@ -128,6 +136,13 @@ class Event(Data):
     private_to: str | None = None
     answered_by: str | None = None
     wake_at: float | None = None
+
+    @classmethod
+    def model_validate(cls, obj: Any, **options: Any) -> Self:
+        """An event from its fields, as the HTTP API gives them. One with an `interrupt` is a `LongRunningEvent`."""
+        if cls is Event and isinstance(obj, dict) and "interrupt" in obj:
+            return cast(Self, LongRunningEvent.model_validate(obj, **options))
+        return super().model_validate(obj, **options)
 
     def get_text(self) -> str:
         """The event's text, without thoughts."""

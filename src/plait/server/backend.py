@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -72,6 +72,21 @@ class Backend:
             raise not_found(key)
         return session
 
+    @asynccontextmanager
+    async def follow(self, user_id: str, session_id: str) -> AsyncIterator[Follower]:
+        """Follow a session, within the server's limit of followers."""
+        if self.followers >= self.max_followers:
+            raise Overloaded(
+                f"This server is at its limit of {self.max_followers} open streams and waiting requests. "
+                "Try again shortly."
+            )
+        self.followers += 1
+        try:
+            async with self.dispatcher.feed.follow(user_id, session_id) as follower:
+                yield follower
+        finally:
+            self.followers -= 1
+
     async def check_seen(self, user_id: str, session_id: str, seq: int | None) -> None:
         if seq:
             check_has_event(await self.session(user_id, session_id), seq)
@@ -90,17 +105,7 @@ Api = Annotated[Backend, Depends(_backend)]
 
 async def _following(api: Api) -> AsyncIterator[Callable[[str, str], Awaitable[Follower]]]:
     async def follow(user_id: str, session_id: str) -> Follower:
-        if api.followers >= api.max_followers:
-            raise Overloaded(
-                f"This server is at its limit of {api.max_followers} open streams and waiting requests. "
-                "Try again shortly."
-            )
-        api.followers += 1
-        stack.callback(leave)
-        return await stack.enter_async_context(api.dispatcher.feed.follow(user_id, session_id))
-
-    def leave() -> None:
-        api.followers -= 1
+        return await stack.enter_async_context(api.follow(user_id, session_id))
 
     async with AsyncExitStack() as stack:
         yield follow

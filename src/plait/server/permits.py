@@ -87,7 +87,7 @@ class Permit:
         if self._granted is None:
             return None
         request, gate = self._granted
-        scope = {**request.scope, "state": dict(self._state), _KEY: None}
+        scope: Scope = {**request.scope, "state": dict(self._state), _KEY: None}
         try:
             status = await _status_of(_probe(request.app, gate, tuple(request.path_params)), scope)
         except Exception:
