@@ -100,6 +100,7 @@ async def test_owners_name_each_user_and_agent_that_has_entries(keywords):
         ("bob", None, "shared", 1),
     ]
     assert [item["user_id"] for item in (await keywords.owners("bob"))["items"]] == ["bob"]
+    assert [item["user_id"] for item in (await keywords.owners(matching="N"))["items"]] == ["ann"]
 
 
 async def test_session_is_recorded_with_its_events(keywords):

@@ -129,3 +129,50 @@ async def test_a_user_sees_an_entrys_origin_and_forgets_only_their_own_conversat
     assert (await guarded.delete(route, headers=as_user("bob"))).json() == {"entries": 0}
     assert (await guarded.delete(route, headers=as_user("u"))).json() == {"entries": 1}
     assert await store.for_agent("flow", "u").get(entry["id"]) is None
+
+
+async def test_edit_of_a_text_that_changed_meanwhile_is_refused_and_history_is_its_users(serve, store, notes):
+    client = await serve(chain(echo), memory=store, identify=by_header)
+    at, whose = f"{ENTRIES}/{notes['ada', 'desk']}", {"user": "ada", "agent": "desk"}
+
+    def edit(content):
+        return client.patch(at, params=whose, json={"content": content, "expected": "note ada desk"})
+
+    assert (await edit("first")).status_code == 200
+    assert (await edit("first")).status_code == 200
+    assert_refused(await edit("second"), 409, "conflict", "changed meanwhile")
+    assert (await client.read(at, **whose))["content"] == "first"
+    assert [old["content"] for old in (await client.read(f"{at}/history", **whose))["items"]] == [
+        "note ada desk"
+    ]
+    common = f"{ENTRIES}/{notes[None, 'desk']}"
+    for path in at, f"{at}/history", common, f"{common}/history":
+        assert (await client.get(path, params={"agent": "desk"}, headers=as_user("bob"))).status_code == 404
+
+
+@pytest.mark.parametrize("caller", [None, "ada"])
+async def test_search_is_paged(serve, store, caller):
+    for number in range(7):
+        await store.for_agent("desk", "ada").add(f"tea number {number}")
+    client = await serve(chain(echo), memory=store, identify=by_header)
+    hits, query = [], {"q": "tea", "user": "ada", "agent": "desk", "limit": 3}
+    while query.get("cursor", True):
+        page = (await client.get(ENTRIES, params=query, headers=as_user(caller))).json()
+        hits += page["items"]
+        query["cursor"] = page["next_cursor"]
+    assert [hit["rank"] for hit in hits] == [1, 2, 3, 4, 5, 6, 7]
+    assert len({hit["id"] for hit in hits}) == 7
+
+
+async def test_owners_are_found_by_part_of_an_id_and_a_user_finds_only_themselves(serve, store):
+    for user in "Ada-1", "ada_2", "bob":
+        await store.for_agent("desk", user).add("note")
+    client = await serve(chain(echo), memory=store, identify=by_header)
+    for q, caller, found in [
+        ("AD", None, ["Ada-1", "ada_2"]),
+        ("_", None, ["ada_2"]),
+        ("%", None, []),
+        ("ad", "bob", []),
+    ]:
+        page = await client.get("/v1/memory/owners", params={"q": q}, headers=as_user(caller))
+        assert [owner["user_id"] for owner in page.json()["items"]] == found

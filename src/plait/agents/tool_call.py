@@ -18,7 +18,7 @@ from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
 from plait.jsonable import as_text
 from plait.runtime.context import Paused, Scope, Unwind
 from plait.runtime.failures import cause_of, is_failure, private_to
-from plait.runtime.interrupts import ask, checked_terms, log_path, was_asked
+from plait.runtime.interrupts import ask, checked_terms, log_path, was_asked, with_refusal
 from plait.runtime.state import Write
 from plait.runtime.step import Step
 from plait.schemas import Schema
@@ -172,18 +172,32 @@ class ToolStep(Step[T]):
             if (shown := place.load(f"{key} of")) is None:
                 place.save(f"{key} of", shown := (tool.name, args), "The arguments")
             payload = {"title": f"Run {shown[0]}?", "tool": shown[0], "args": shown[1], "options": _OPTIONS}
-            schema = _answer_schema(tool)
-            terms = checked_terms(approval_terms(tool), Schema(schema))
-            answer = ask(place, key, payload, response_schema=schema, tool=tool.name, **terms)
+            edited = self._ask_for_approval(tool, key, payload)
+            self._approved = shown
+            if edited != shown[1]:
+                self._approved, self.was_edited = (shown[0], edited), True
+                raise _Edited(edited)
+        return args
+
+    def _ask_for_approval(self, tool: BaseTool, key: str, payload: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that a person has approved. They are asked again while the tool refuses their edit."""
+        schema = _answer_schema(tool)
+        terms = checked_terms(approval_terms(tool), Schema(schema))
+        asked_as, refusals = key, 0
+        while True:
+            answer = ask(self.place, asked_as, payload, response_schema=schema, tool=tool.name, **terms)
             if answer["status"] != "approved":
                 raise ToolError(
                     f"A person rejected this call, so it did not run. {answer.get('note', '')}".strip()
                 )
-            self._approved = shown
-            if (edited := self.checked(tool, answer.get("args", shown[1]))) != shown[1]:
-                self._approved, self.was_edited = (shown[0], edited), True
-                raise _Edited(edited)
-        return args
+            try:
+                return self.checked(tool, answer.get("args", payload["args"]))
+            except ToolError as error:
+                # Only a person's edit can be mended: a deadline would give the same default for ever.
+                if "args" not in answer or answer == terms.get("default"):
+                    raise
+                refusals += 1
+                asked_as, payload = f"{key} again {refusals}", with_refusal(payload, answer, error)
 
     def report(self, phase: ExecutionPhase, **facts: Any) -> None:
         starts = phase is ExecutionPhase.START

@@ -13,6 +13,10 @@ from plait.memory.tables.entries import EarlierText, Record, Vector
 from plait.memory.tables.origins import Statement
 
 
+class EntryChanged(InvalidArgument):
+    """An entry no longer has the text that an update expected. Nothing was changed."""
+
+
 def get(db: Connection, caller: Caller, id: str) -> Record | None:
     return next(iter(entries.select(db, caller.view(), "e.id = ?", id)), None)
 
@@ -86,7 +90,7 @@ def _credit(db: Connection, record: Record) -> None:
         origins.add(db, record.seq, [Statement(record.origin, record.updated_at)])
 
 
-def update(engine: Engine, caller: Caller, id: str, content: str) -> Record:
+def update(engine: Engine, caller: Caller, id: str, content: str, expected: str | None) -> Record:
     with engine.backend.read() as db:
         draft = _editable(db, caller, id)
     draft.content = content
@@ -95,6 +99,8 @@ def update(engine: Engine, caller: Caller, id: str, content: str) -> Record:
         record = _editable(db, caller, id)
         if record.content == content:
             return repeat(db, record, caller.origin)
+        if expected not in (None, record.content):
+            raise EntryChanged(f"Entry {id!r} was changed meanwhile, so it was not updated. Read it again.")
         return replace_text(db, caller, record, vector, caller.origin, content=content)
 
 

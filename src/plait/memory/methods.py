@@ -148,11 +148,19 @@ class MemoryMethods(ABC):
         record = await self._engine.read(lambda db: edits.get(db, caller, id))
         return record.entry() if record else None
 
-    async def update(self, id: str, content: str, *, force_unsafe: bool = False) -> Entry:
-        """Replace an entry's text. The old text goes to its `history`."""
+    async def update(
+        self, id: str, content: str, *, force_unsafe: bool = False, expected: str | None = None
+    ) -> Entry:
+        """Replace an entry's text. The old text goes to its `history`.
+
+        `expected` is the text that you read. If the entry has another by now, this raises `EntryChanged`.
+        """
         caller, id = self._caller(), checks.text(id, "The id")
         content = checks.safe_text(content, "The entry", force_unsafe)
-        return (await self._engine.call(lambda: edits.update(self._engine, caller, id, content))).entry()
+        if expected is not None:
+            checks.text(expected, "The expected text", checks.MAX_VALUE)
+        record = await self._engine.call(lambda: edits.update(self._engine, caller, id, content, expected))
+        return record.entry()
 
     async def history(self, id: str) -> builtins.list[Version]:
         """An entry's earlier texts, oldest first: each a `content`, `replaced_at` and `replaced_by`."""

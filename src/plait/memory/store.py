@@ -153,14 +153,20 @@ class MemoryStore(MemoryMethods):
         return AgentMemory(self._engine, Caller(_user(user_id)))
 
     async def owners(
-        self, user_id: str | None = None, *, limit: int = 100, cursor: str | None = None
+        self,
+        user_id: str | None = None,
+        *,
+        matching: str | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
     ) -> Page[Owner]:
-        """A page of who has entries, of all users or of one.
+        """A page of who has entries, of all users, of one, or of those with `matching` in their id.
 
         Each item has `user_id`, `namespace`, `agent_id` (for a private one) and the number of `entries`.
         """
         user, limit = _user(user_id) or None, checks.count(limit, "limit")
-        return await self._engine.read(lambda db: maintenance.owners(db, user, cursor, limit))
+        part = checks.text(matching, "The part of a user id") if matching else None
+        return await self._engine.read(lambda db: maintenance.owners(db, user, part, cursor, limit))
 
     async def erase_user(self, user_id: str) -> int:
         """Delete all that the store has of a user, and return the number of entries. Then `compact`."""

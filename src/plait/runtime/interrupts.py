@@ -109,7 +109,12 @@ def interrupt(payload: Any, *, response_schema: Any = None, **terms: Unpack[Term
             return schema.validate(answer) if schema else answer
         except Mismatch as error:
             # A pydantic validator knows more than the JSON Schema that the answer was checked against.
-            shown = shown | {"error": str(error)}
+            shown = with_refusal(shown, answer, error)
+
+
+def with_refusal(payload: dict[str, Any], answer: dict[str, Any], error: Exception) -> dict[str, Any]:
+    """The payload with which to ask again, from which a form can restore the answer and say what is wrong."""
+    return payload | {"error": str(error), "refused_answer": answer}
 
 
 def ask(scope: Scope, key: str, payload: dict[str, Any], **fields: Any) -> dict[str, Any]:

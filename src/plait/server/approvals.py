@@ -1,8 +1,10 @@
 """Routes that list open interrupts, and let an approver answer one in a session that they can't otherwise reach."""
 
+import math
+from contextlib import suppress
 from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from pydantic import BaseModel
 
 from plait.errors import InvalidArgument, PlaitError
@@ -15,7 +17,9 @@ from plait.schemas import Mismatch, Schema
 from plait.server.access import Access, CallerAccess, PathId
 from plait.server.backend import Api, Backend
 from plait.server.bodies import MAX_ROLES, Accepted, Answering, Limit, Page
+from plait.server.outcomes import ListedInterrupts, Outcome, find_outcome
 from plait.server.problems import refusal, refusal_for
+from plait.storage.base import SessionKey
 
 router = APIRouter(prefix="/approvals", tags=["approvals"])
 
@@ -49,10 +53,22 @@ class ApprovalAnswer(Answering):
     answer: dict[str, Any]
 
 
+async def _listed(request: Request) -> ListedInterrupts:
+    state = request.app.state
+    if not hasattr(state, "plait_listed"):
+        state.plait_listed = ListedInterrupts()
+    listed: ListedInterrupts = state.plait_listed
+    return listed
+
+
+Listed = Annotated[ListedInterrupts, Depends(_listed)]
+
+
 @router.get("")
 async def list_approvals(
     api: Api,
     caller: CallerAccess,
+    listed: Listed,
     user: str | None = None,
     approver: str | None = None,
     role: Annotated[list[str] | None, Query(max_length=MAX_ROLES)] = None,
@@ -71,7 +87,7 @@ async def list_approvals(
         return await _of_sessions(api, caller, caller.narrow(user), limit, cursor)
     named = Page[Approval](items=[], next_cursor=None)
     if approver is not None or cursor is None or cursor.startswith(_NAMED):
-        named, cursor = await _naming(api, caller, person, limit, cursor), None
+        named, cursor = await _naming(api, caller, listed, person, limit, cursor), None
     if approver is not None or named.next_cursor:
         return named
     own = await _of_sessions(api, caller, person.user_id, limit - len(named.items), cursor)
@@ -94,16 +110,18 @@ async def _of_sessions(
 
 
 async def _naming(
-    api: Backend, caller: Access, person: Caller, limit: int, cursor: str | None
+    api: Backend, caller: Access, listed: ListedInterrupts, person: Caller, limit: int, cursor: str | None
 ) -> Page[Approval]:
     after = None
     if cursor is not None:
         asked_at, _, id = cursor.removeprefix(_NAMED).partition(":")
-        try:
+        with suppress(ValueError):
             after = float(asked_at), id
-        except ValueError:
-            raise InvalidArgument(f"{cursor!r:.60} is not a cursor of this list.") from None
+        if after is None or not math.isfinite(after[0]):
+            raise InvalidArgument(f"{cursor!r:.60} is not a cursor of this list.")
     found = await approvals_for(api.app, person, limit, after)
+    for key, interrupt in found:
+        listed.add(interrupt.id, key)
     items = [_shown(caller, interrupt.public(), key.user_id, key.session_id) for key, interrupt in found]
     is_full = len(items) == limit
     return Page(items=items, next_cursor=f"{_NAMED}{items[-1].asked_at}:{items[-1].id}" if is_full else None)
@@ -113,6 +131,34 @@ def _shown(caller: Access, interrupt: Interrupt, user_id: str, session_id: str) 
     origin = {"node_id": interrupt.node_id, "user_id": user_id, "session_id": session_id}
     may_read = caller.user_id in (None, user_id)
     return Approval(**jsonable(interrupt) | jsonable(origin if may_read else dict.fromkeys(origin)))
+
+
+@router.get("/{id}")
+async def get_outcome(
+    id: PathId,
+    api: Api,
+    caller: CallerAccess,
+    listed: Listed,
+    user: str | None = None,
+    session: str | None = None,
+) -> Outcome:
+    """Whether an interrupt is still open, or how it was answered and by whom.
+
+    Name its `user` and `session`. An approver names neither, and asks the server that listed it for them.
+    """
+    if (user is None) != (session is None):
+        raise InvalidArgument("Give both user and session, or neither.")
+    if user is not None and session is not None:
+        caller.narrow(user)
+        key: SessionKey | None = api.app.key(user, session)
+    else:
+        approval = await find_approval(api.app, id)
+        key = approval.key if approval else listed.session_of(id)
+    if key and (found := await find_outcome(api.sessions, key, id)):
+        person = caller.person()
+        if person is None or person.user_id == key.user_id or person.may_answer(found.interrupt, key.user_id):
+            return found.outcome
+    raise HTTPException(404, f"There is no open or recent interrupt {id!r:.130} that you may see.")
 
 
 @router.post("/{id}", status_code=202, response_model=Accepted)

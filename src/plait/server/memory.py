@@ -7,8 +7,8 @@ from fastapi import APIRouter, Depends, HTTPException, Query
 from pydantic import BaseModel, Field
 
 from plait.errors import InvalidArgument
-from plait.memory import AgentMemory, Entry, MemoryStore
-from plait.memory.checks import MAX_RESULTS
+from plait.memory import AgentMemory, Entry, EntryChanged, MemoryStore
+from plait.memory.checks import MAX_RESULTS, position
 from plait.server.access import Access, CallerAccess, PathId
 from plait.server.backend import Api
 from plait.server.bodies import Body, Limit, Page
@@ -54,13 +54,25 @@ class MemoryEntry(BaseModel):
     rank: int | None = None
 
 
-class Edit(Body):
+class MemoryVersion(BaseModel):
+    """An earlier text of an entry. `replaced_by` is an agent, or null."""
+
     content: str
+    replaced_at: str
+    replaced_by: str | None
 
 
-class NewEntry(Edit):
+class Edit(Body):
+    """`expected` is the text that was read. If the entry has another by now, the edit is refused with 409."""
+
+    content: str
+    expected: str | None = None
+
+
+class NewEntry(Body):
     """Without a `namespace`, the entry goes to the agent's private one, else to `default`."""
 
+    content: str
     title: str | None = None
     tags: list[str] = Field(default_factory=list)
     namespace: str | None = None
@@ -115,11 +127,16 @@ Viewer = Annotated[_Viewer, Depends(_viewer)]
 
 @router.get("/owners")
 async def list_owners(
-    store: Store, caller: CallerAccess, user: str | None = None, limit: Limit = 100, cursor: str | None = None
+    store: Store,
+    caller: CallerAccess,
+    user: str | None = None,
+    q: str | None = None,
+    limit: Limit = 100,
+    cursor: str | None = None,
 ) -> Page[MemoryOwner]:
-    """Which users, agents and namespaces have entries."""
+    """Which users, agents and namespaces have entries. `q` is a part of a user's id."""
     return Page[MemoryOwner].model_validate(
-        await store.owners(caller.narrow(user), limit=limit, cursor=cursor)
+        await store.owners(caller.narrow(user), matching=q, limit=limit, cursor=cursor)
     )
 
 
@@ -133,16 +150,19 @@ async def list_entries(
     limit: Limit = 100,
     cursor: str | None = None,
 ) -> Page[MemoryEntry]:
-    """The entries that `agent` sees for `user`, newest first, or with `q` the best matches."""
+    """The entries that `agent` sees for `user`, newest first, or with `q` the best 1,000 matches."""
     memory = viewer.memory
     if memory.agent_id and namespace is not None:
         raise InvalidArgument("Give an agent or a namespace, not both: an agent reads its own and 'shared'.")
     if q:
+        start = 0 if cursor is None else position(cursor)
+        end = start + limit
         # Entries that are hidden from a user must not crowd out their own.
-        count = limit if viewer.caller.user_id is None else MAX_RESULTS
+        count = min(end + 1, MAX_RESULTS) if viewer.caller.user_id is None else MAX_RESULTS
         hits = [*filter(viewer.may_see, await memory.search(q, count, namespace, tag, include_shared))]
-        best = [MemoryEntry.model_validate({**hit, "rank": n}) for n, hit in enumerate(hits[:limit], 1)]
-        return Page(items=best, next_cursor=None)
+        ranked = enumerate(hits[start:end], start + 1)
+        best = [MemoryEntry.model_validate({**hit, "rank": rank}) for rank, hit in ranked]
+        return Page(items=best, next_cursor=str(end) if len(hits) > end else None)
     page = await memory.list(
         namespace=namespace, tag_filter=tag, include_shared=include_shared, limit=limit, cursor=cursor
     )
@@ -156,11 +176,28 @@ async def add_entry(viewer: Viewer, body: NewEntry) -> Added:
     return Added(**await viewer.memory.add(body.content, body.title, body.tags, body.namespace, key=body.key))
 
 
+@router.get("/entries/{id}")
+async def get_entry(id: PathId, viewer: Viewer) -> MemoryEntry:
+    """One entry, as it is now."""
+    return MemoryEntry.model_validate(await viewer.entry(id))
+
+
+@router.get("/entries/{id}/history")
+async def get_entry_history(id: PathId, viewer: Viewer) -> Page[MemoryVersion]:
+    """An entry's earlier texts, oldest first."""
+    await viewer.entry(id)
+    return Page(items=[MemoryVersion(**each) for each in await viewer.memory.history(id)], next_cursor=None)
+
+
 @router.patch("/entries/{id}")
 async def edit_entry(id: PathId, viewer: Viewer, body: Edit) -> MemoryEntry:
     """Replace an entry's text."""
     await viewer.entry(id)
-    return MemoryEntry.model_validate(await viewer.memory.update(id, body.content))
+    try:
+        entry = await viewer.memory.update(id, body.content, expected=body.expected)
+    except EntryChanged as error:
+        raise HTTPException(409, str(error)) from None
+    return MemoryEntry.model_validate(entry)
 
 
 @router.delete("/entries/{id}", status_code=204)

@@ -10,8 +10,14 @@ from plait.memory.scope import agent_of
 from plait.memory.tables import activity, entries
 
 
-def owners(db: Connection, user: str | None, cursor: str | None, limit: int) -> Page[Owner]:
-    only, values = ("", ()) if user is None else ("AND user_id = ?", (user,))
+def owners(db: Connection, user: str | None, part: str | None, cursor: str | None, limit: int) -> Page[Owner]:
+    only, values = ("", []) if user is None else ("AND user_id = ?", [user])
+    if part is not None:
+        # Both databases have `replace`, and it has no wildcards to escape. `lower` may know only ASCII.
+        only += (
+            " AND (replace(user_id, ?, '') <> user_id OR replace(lower(user_id), ?, '') <> lower(user_id))"
+        )
+        values += [part, part.lower()]
     sql = f"""SELECT user_id, namespace, size FROM memory_buckets
         WHERE (user_id, namespace) > (?, ?) {only} ORDER BY user_id, namespace LIMIT ?"""
     rows = list(db.run(sql, *_after(cursor), *values, limit + 1))
