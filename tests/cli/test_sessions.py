@@ -176,3 +176,16 @@ def test_erasing_a_user_leaves_no_trace_and_spares_others(plait):
         stored = b"".join(file.read_bytes() for file in Path(".plait").glob(f"{name}.db*"))
         assert b"annsecret" not in stored
         assert b"bobsecret" in stored
+
+
+def test_a_long_session_is_shown_from_its_end(plait):
+    for message in "first", "second":
+        plait("run", "agents.py", message, "--session", "s")
+    events = plait("sessions", "show", "s", "--json").data["events"]
+    end = plait("sessions", "show", "s", "--limit", len(events) // 2)
+    assert "second" in end.out
+    assert "first" not in end.out
+    earlier = plait("sessions", "show", "s", "--json", "--before", end.err.split()[-1])
+    assert earlier.data["events"] == events[: len(events) // 2]
+    began = plait("sessions", "history", "s", "--json", "--changes").data["steps"][1]
+    assert (began["changes"]["messages"]["kind"], len(began["changes"]["messages"]["value"])) == ("append", 1)

@@ -7,7 +7,7 @@ from plait.graph import StateGraph
 from plait.memory import MemoryStore
 from plait.testing import ScriptedModel, tool_call
 from plait.types import Part
-from tests.support.graphs import App, agent_of, link
+from tests.support.graphs import App, agent_of, chain, link
 
 SECRET = "the vault code is swordfish"
 
@@ -18,7 +18,7 @@ async def store(tmp_path):
         yield store
 
 
-async def test_session_events_show_an_agents_recall_to_that_agent_alone(store):
+async def test_session_events_show_an_agents_recall_to_that_agent_alone(store, monkeypatch):
     await store.for_agent("keeper", "u").add(SECRET)
     seen = {}
 
@@ -29,10 +29,18 @@ async def test_session_events_show_an_agents_recall_to_that_agent_alone(store):
     model = ScriptedModel([tool_call("recall", query="vault"), tool_call("remember", content=SECRET), answer])
     graph = StateGraph().add_llm_node("keeper", model, memory=True)
     graph.add_node("other", read).add_node("own", read, agent_id="keeper")
-    await App(link(graph, "keeper", "other", "own"), memory=store).send("vault?")
+    app = App(link(graph, "keeper", "other", "own"), memory=store)
+    await app.send("vault?")
     assert "swordfish" in repr(seen["keeper"])
     assert "swordfish" not in repr(seen["flow"])
     assert [event.get_text() for event in seen["flow"] if event.content] == ["vault?", "I can't say"]
+
+    # The same holds for a long session, whose events are loaded when they are read.
+    monkeypatch.setattr("plait.context.session.FEW_EVENTS", 0)
+    seen.clear()
+    await App(chain(read), app.service, memory=store).send("Again?")
+    assert "I can't say" in repr(seen["flow"])
+    assert "swordfish" not in repr(seen["flow"])
 
 
 @pytest.mark.parametrize("shape", ["agent", "sub-agent", "graph"])

@@ -120,7 +120,7 @@ async def test_a_fork_changes_one_field_and_says_where_it_came_from(serve):
 
     for patch, says in [
         ({"path": ["facts", "no", "such"], "value": 1}, "nothing at ['facts', 'no']"),
-        ({"path": ["lines", 1], "value": 1}, "nothing at ['lines', 1]"),
+        ({"path": ["lines", 2], "value": 1}, "nothing at ['lines', 2]"),
         ({"path": ["lines", 0, "price"], "value": "much"}, "doesn't fit its type"),
         ({"path": ["fcts", "due"], "value": 1}, "Did you mean 'facts'?"),
         ({"path": ["facts", "due"]}, "either a value or remove"),
@@ -130,12 +130,13 @@ async def test_a_fork_changes_one_field_and_says_where_it_came_from(serve):
         {"path": ["facts", "7"], "value": "b"},
         {"path": ["facts", "old"], "remove": True},
         {"path": ["lines", 0, "note"], "value": "gift"},
+        {"path": ["lines", 1], "value": {"price": "2"}},
     )
     origin = {"session_id": "s", "step": 2, "edited": ["facts", "lines"], "has_work": True}
     assert (reply.json()["state"], reply.json()["forked_from"]) == ({}, origin)
     copy = await client.runner.session_service.get_session(app_name="app", user_id="u", session_id="s2")
     assert repr(copy.state["facts"]) == repr({"due": date(2030, 1, 1), "rate": 1.0, "pair": (1, 2), 7: "b"})
-    assert copy.state["lines"] == [Line(price=Decimal("1.10"), note="gift")]
+    assert copy.state["lines"] == [Line(price=Decimal("1.10"), note="gift"), Line(price=Decimal(2))]
     [step] = (await client.read(f"{S}2/steps", turn=1))["items"]
     assert list(step["changes"]) == ["facts", "lines"]
     await client.post(f"{S}2/resume")

@@ -13,6 +13,7 @@ from plait import telemetry
 from plait.agents.hooks import Hooks
 from plait.agents.toolbox import RecordedTool, Toolbox
 from plait.context.invocation import InvocationContext
+from plait.context.session import load_events_ahead
 from plait.errors import Blocked, GraphError, InvalidArgument, StateError, ToolError, describe
 from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
 from plait.jsonable import as_text
@@ -122,7 +123,7 @@ class ToolStep(Step[T]):
                 span.set({"gen_ai.tool.description": tool.description or None})
                 span.set_content("gen_ai.tool.call.arguments", lambda: self.args)
                 if tool.reads_session:
-                    await self.place.run.writer.load_events()
+                    await load_events_ahead(self.place.run)
                 with self.place.active():
                     return await self.call(tool)
 

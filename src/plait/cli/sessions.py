@@ -1,6 +1,7 @@
 """`plait sessions`: look at, copy and delete what runs have stored."""
 
 import re
+import sys
 from datetime import timedelta
 from enum import StrEnum
 from pathlib import Path
@@ -21,6 +22,8 @@ app = typer.Typer(help="Look at, copy and delete sessions.", no_args_is_help=Tru
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _VALUE_WIDTH = 100
+_EVENTS_SHOWN = 1000
+_ITEMS_SHOWN = 50
 
 
 class Status(StrEnum):
@@ -69,20 +72,42 @@ def list_sessions(
 
 @app.command("show")
 def show_session(
-    session: SessionId, user: OfUser = None, app: InApp = None, db: Db = DEFAULT_DB, as_json: Json = False
+    session: SessionId,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help=f"Only the last N events. Default: {_EVENTS_SHOWN:,}, or with --json all.",
+        ),
+    ] = None,
+    before: Annotated[
+        int | None, typer.Option(metavar="EVENT", min=1, help="Only events before this one.")
+    ] = None,
+    user: OfUser = None,
+    app: InApp = None,
+    db: Db = DEFAULT_DB,
+    as_json: Json = False,
 ) -> None:
     """Show a session's conversation, state, open questions and waits."""
 
     async def read(service: "SessionService") -> "Session":
-        return await stores.read(
-            service, await stores.find(service, session, app, user), state=True, events=True
+        key = await stores.find(service, session, app, user)
+        found = await stores.read(service, key, state=True, max_items=None if as_json else _ITEMS_SHOWN)
+        found.events = await service.get_events(
+            **key,
+            before=min(before or sys.maxsize, found.event_count + 1),
+            limit=limit or (None if as_json else _EVENTS_SHOWN),
         )
+        return found
 
     found = stores.with_sessions(db, read)
     if as_json:
         show_json(_as_json(found))
     else:
         _describe(found)
+        if found.events and found.events[0].seq != 1:
+            note(f"For earlier events, add: --before {found.events[0].seq}")
 
 
 @app.command()
@@ -92,6 +117,10 @@ def history(
     before: Annotated[
         int | None, typer.Option(metavar="STEP", min=1, help="Only steps before this one.")
     ] = None,
+    changes: Annotated[
+        bool,
+        typer.Option("--changes", help="With --json, give what each step changed in place of its state."),
+    ] = False,
     user: OfUser = None,
     app: InApp = None,
     db: Db = DEFAULT_DB,
@@ -101,10 +130,11 @@ def history(
 
     async def read(service: "SessionService") -> None:
         key = await stores.find(service, session, app, user)
-        steps = await service.get_history(**key, before=before, limit=limit)
         if as_json:
-            show_json({"steps": steps})
+            get = service.get_changes if changes else service.get_history
+            show_json({"steps": await get(**key, before=before, limit=limit)})
             return
+        steps = await service.get_changes(**key, before=before, limit=limit, max_items=0)
         show_table(
             ("STEP", "TIME", "RAN", "NEXT", "CHANGED"),
             [
@@ -152,10 +182,13 @@ def fork(
 
     async def copy(service: "SessionService") -> "Session":
         key = await stores.find(service, session, app, user)
-        steps = await service.get_history(**key, before=step + 1, limit=1) if texts else []
+        steps = await service.get_history(**key, before=step + 1, limit=1, max_items=0) if texts else []
         known = steps[0].state if steps else {}
+        # The type of a list depends on all of its items.
+        for name in () if declared else texts.keys() & known.keys():
+            known[name] = (await service.get_items(**key, key=name, step=steps[0].number, limit=None)).value
         state = typed_edits(texts, declared or stored_types(known))
-        forked = await service.fork_session(**key, step=step, state=state, new_session_id=to)
+        forked = await service.fork_session(**key, step=step, state=state, new_session_id=to, max_items=0)
         for name in () if declared else sorted(state.keys() - known.keys()):
             note(f"The state had no key {name!r}, so it was added. {suggest(name, known)}", "yellow")
         return forked
@@ -270,7 +303,8 @@ def _describe(session: "Session") -> None:
         show(session.error, "red")
     _show_conversation(session)
     state = {key: value for key, value in session.state.items() if key != STATE_KEY_MESSAGES}
-    if lines := [f"  {key}: {brief(value, _VALUE_WIDTH)}" for key, value in state.items()]:
+    cut = {key: f" (the last {_ITEMS_SHOWN} of {length:,})" for key, length in session.lengths.items()}
+    if lines := [f"  {key}{cut.get(key, '')}: {brief(value, _VALUE_WIDTH)}" for key, value in state.items()]:
         show("\nState", "bold")
         show("\n".join(lines))
     if session.interrupts or session.waits:

@@ -112,9 +112,9 @@ async def find(service: "SessionService", id: str, app: str | None, user: str | 
 
 
 async def read(
-    service: "SessionService", key: Key, *, state: bool = False, events: bool = False
+    service: "SessionService", key: Key, *, state: bool = False, max_items: int | None = None
 ) -> "Session":
-    if session := await service.get_session(**key, state=state, events=events):
+    if session := await service.get_session(**key, state=state, events=False, max_items=max_items):
         return session
     raise SessionNotFound(f"Session {key['session_id']!r} has been deleted.")
 

@@ -1,7 +1,6 @@
 """The view of a run that a user's node, agent or tool gets."""
 
 from collections.abc import Awaitable, Callable, Iterator, MutableMapping
-from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Generic, overload
 
@@ -9,14 +8,12 @@ from typing_extensions import TypeVar
 
 from plait.context.memory import memory_of
 from plait.context.once import once
+from plait.context.session import load_events_ahead, session_at
 from plait.errors import InvalidArgument
 from plait.runtime import waits
 from plait.runtime.context import Scope
 from plait.sessions import Session
-from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_RESPONSES, STATE_KEY_USER_INPUT
-from plait.sessions.session import summary
-from plait.sessions.snapshot import CopyOnReadList, uncopied
-from plait.types import as_content
+from plait.sessions.keys import STATE_KEY_USER_INPUT
 
 if TYPE_CHECKING:
     from plait.memory import AgentMemory
@@ -91,24 +88,7 @@ class InvocationContext(Generic[D]):
 
         Within an agent that runs as a tool, it has that agent's own state, and no events.
         """
-        scope, writer = self._scope, self._scope.run.writer
-        if scope.actor.call:
-            return replace(summary(writer.row, writer.head), status="running", state=scope.state.snapshot())
-        events, answers = [], None
-        for event in writer.events():
-            if event.private_to in (None, scope.actor.agent_id):
-                events.append(event)
-            # Of another agent's private events, only its answers are shared.
-            elif (text := event.get_text()) and text in (answers := answers or _answers(scope)):
-                events.append(event.model_copy(update={"content": as_content(text, "model")}))
-        session = summary(writer.row, writer.head)
-        return replace(
-            session,
-            status="running",
-            state=scope.run.state(),
-            events=CopyOnReadList(events),
-            event_count=writer.event_count,
-        )
+        return session_at(self._scope)
 
     @property
     def idempotency_key(self) -> str:
@@ -179,25 +159,14 @@ class Actions:
 
 
 async def context_for(scope: Scope) -> InvocationContext:
-    """A context for a user's code, which may read the session's events without waiting."""
-    await scope.run.writer.load_events()
+    """Return a context for a user's code."""
+    await load_events_ahead(scope.run)
     return InvocationContext(scope)
 
 
 def scope_of(ctx: InvocationContext) -> Scope:
     """The place that the calling code is at. Inside a `once` action, that is the action's own."""
     return ctx._scope.innermost()
-
-
-def _answers(scope: Scope) -> set[str]:
-    """The texts that agents have answered with, as far as the session or this place has them."""
-    found = {""}
-    for state in scope.run.state(), scope.state.base:
-        found.update(message.get_text() for message in uncopied(state.get(STATE_KEY_MESSAGES) or []))
-        found.update(
-            text for text in (state.get(STATE_KEY_NODE_RESPONSES) or {}).values() if type(text) is str
-        )
-    return found
 
 
 class _State(MutableMapping[str, Any]):

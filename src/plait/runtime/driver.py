@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Container
 from contextlib import AbstractContextManager, aclosing, suppress
 from dataclasses import replace
 
@@ -35,6 +37,9 @@ from plait.sessions.head import Head, OpenInterrupt
 from plait.sessions.writer import Item, SessionWriter
 
 logger = logging.getLogger(__name__)
+
+# How long a look at a session's open interrupts is relied on. A run that answers one takes longer.
+_FRESH_SECONDS = 0.0005
 
 
 class Driver:
@@ -105,9 +110,8 @@ class Driver:
         if isinstance(error, SessionNotFound):
             raise NothingToResume(str(error)) from None
         task.result()
-        for index, event in enumerate(self._ending.events):
-            # The consumer may answer from inside its loop, and so settle interrupts that are still to come.
-            if index == 0 or await self._is_open(event):
+        async with aclosing(self._last_events()) as events:
+            async for event in events:
                 yield event
         if self._ending.failure:
             raise self._ending.failure
@@ -133,13 +137,16 @@ class Driver:
         if self._arrived and not self._arrived.done():
             self._arrived.set_result(None)
 
-    async def _is_open(self, event: Event) -> bool:
-        row = await self._app.storage.read(self.key)
-        return bool(
-            row
-            and isinstance(event, LongRunningEvent)
-            and event.interrupt.id in Head.load(row.head).questions
-        )
+    async def _last_events(self) -> AsyncGenerator[Event, None]:
+        """The consumer may answer from inside its loop, and so settle interrupts that are still to come."""
+        still_open: Container[str] = ()
+        read_at = -math.inf
+        for index, event in enumerate(self._ending.events):
+            if index and time.perf_counter() - read_at > _FRESH_SECONDS:
+                row = await self._app.storage.read(self.key)
+                still_open, read_at = Head.load(row.head).questions if row else (), time.perf_counter()
+            if not index or (isinstance(event, LongRunningEvent) and event.interrupt.id in still_open):
+                yield event
 
     async def _run(self, on_begin: Callable[[], None] | None) -> None:
         app, deps = self._app, Deps(self._app.settings.deps, self.key)

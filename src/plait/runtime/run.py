@@ -36,6 +36,8 @@ class Settings:
     record: bool = True
     # What a replay puts in place of the log that records.
     step_log: "Callable[[Run], StepLog] | None" = None
+    # Set once its code has read a long session's `ctx.session.events`. From then on they are loaded ahead.
+    reads_events: bool = False
 
 
 class Run:

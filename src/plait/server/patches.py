@@ -20,7 +20,10 @@ _LOST_IN_JSON = (date, time, timedelta, Decimal, UUID, Enum, float)
 
 
 class Patch(Body):
-    """Set or remove what is at `path`: a state key, and then fields of dicts and objects or positions in lists."""
+    """Set or remove what is at `path`: a state key, and then fields of dicts and objects or positions in lists.
+
+    The position after a list's last item appends to it.
+    """
 
     path: list[str | StrictInt] = Field(min_length=2, max_length=MAX_VALUE_DEPTH, fail_fast=True)
     value: Any = None
@@ -57,8 +60,8 @@ class Patch(Body):
             # JSON shows every key as text.
             step = next((key for key in items if step in (key, str(key))), step)
             exists = step in items
-        elif isinstance(value, list | tuple) and isinstance(step, int) and 0 <= step < len(value):
-            items, exists = list(value), True
+        elif isinstance(value, list | tuple) and isinstance(step, int) and 0 <= step <= len(value):
+            items, exists = list(value), step < len(value)
         else:
             raise self._missing(depth)
         if not exists and (fields is not None or self.remove or not is_last):
@@ -67,6 +70,8 @@ class Patch(Body):
             items[step] = self._within(items[step], depth + 1)
         elif self.remove:
             del items[step]
+        elif isinstance(items, list) and not exists:
+            items.append(self.value)
         else:
             items[step] = _like(items[step], self.value) if exists else self.value
         if fields is not None:

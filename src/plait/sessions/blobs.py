@@ -121,10 +121,8 @@ def top_parts(levels: list[list[Tree]]) -> list[Tree]:
     return [part for level in reversed(levels) for part in level[len(level) // FAN_OUT * FAN_OUT :]]
 
 
-async def read_blobs(
-    storage: Storage, key: SessionKey, names: Collection[str]
-) -> dict[str, tuple[Tree, int]]:
-    """Return each named blob with its size in bytes, checked against its name."""
+async def read_blobs(storage: Storage, key: SessionKey, names: Collection[str]) -> dict[str, bytes]:
+    """Return the bytes of each named blob, checked against its name."""
     records, found = await storage.get(key, [PREFIX + name for name in names]), {}
     for name in names:
         data = records.get(PREFIX + name)
@@ -132,7 +130,7 @@ async def read_blobs(
             raise StorageError(
                 f"The database is damaged: a part of session {key.session_id!r} is missing or changed."
             )
-        found[name] = unpack(data), len(data)
+        found[name] = data
     return found
 
 
@@ -184,9 +182,9 @@ class Blobs:
         found: dict[str, Tree] = {}
         while names := {name for name in references(trees) if name not in self.trees and name not in found}:
             level = {}
-            for name, (tree, size) in (await read_blobs(storage, key, names)).items():
-                level[name] = tree
-                self.size += size + _OVERHEAD_BYTES
+            for name, data in (await read_blobs(storage, key, names)).items():
+                level[name] = unpack(data)
+                self.size += len(data) + _OVERHEAD_BYTES
             found |= level
             trees = level.values()
         self.trees |= found

@@ -1,11 +1,13 @@
 """Forking a session from one of its steps, and pruning its steps."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from plait.errors import InvalidArgument, ResumeError
 from plait.events import new_id
 from plait.sessions import blobs, records
+from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs, pack, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.head import is_state_key, state_only
@@ -17,6 +19,7 @@ from plait.sessions.writer import SessionWriter
 from plait.storage.base import SessionKey, Storage
 
 EVENTS_PER_READ = 1000
+_BLOBS_PER_READ = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,22 +29,40 @@ class StepCopy:
     key: SessionKey
     record: Record
     events: list[bytes]
-    blobs: Blobs
+    # Records by their names. As bytes, they take a tenth of the memory that their trees would.
+    blobs: dict[str, bytes]
+    # The nodes that follow the step.
+    next: list[str]
 
 
 async def copy_step(storage: Storage, key: SessionKey, record: Record) -> StepCopy:
-    events = await storage.events(key, 0, record["events"]) if record["events"] else []
-    copied = Blobs()
-    await copied.fetch(storage, key, [*_trees(record), *map(unpack, events)])
-    return StepCopy(key, record, events, copied)
+    events: list[bytes] = []
+    copied: dict[str, bytes] = {}
+
+    async def copy_blobs(trees: Iterable[blobs.Tree]) -> None:
+        waiting = list(blobs.references(trees))
+        while waiting:
+            names = {name for name in waiting[-_BLOBS_PER_READ:] if blobs.PREFIX + name not in copied}
+            del waiting[-_BLOBS_PER_READ:]
+            found = await blobs.read_blobs(storage, key, names)
+            copied.update((blobs.PREFIX + name, data) for name, data in found.items())
+            waiting += blobs.references(map(unpack, found.values()))
+
+    await copy_blobs(_trees(record))
+    for after in range(0, record["events"], EVENTS_PER_READ):
+        events += (page := await storage.events(key, after, min(EVENTS_PER_READ, record["events"] - after)))
+        await copy_blobs(map(unpack, page))
+    codec = Codec(Allowlist(), Blobs(), lenient=True)
+    await codec.blobs.fetch(storage, key, [record["values"].get(records.SENDS)])
+    return StepCopy(key, record, events, copied, next_nodes(record, codec))
 
 
 def fork(source: StepCopy, edits: dict[str, Any], target: SessionWriter) -> None:
     """Fill the new session `target` with a step of another, in which `edits` replace keys of the state."""
     record, head = source.record, target.head
     target.copy_events(source.events)
-    for tree in source.blobs.trees.values():
-        target.cache.blobs.add(tree)
+    for name, data in source.blobs.items():
+        target.put(name, data)
     head.begin_turn()
     head.checkpoints, head.windows = record["number"], record.get("windows", {})
     invocation_id, record["invocation_id"] = record["invocation_id"], head.invocation_id
@@ -55,7 +76,7 @@ def fork(source: StepCopy, edits: dict[str, Any], target: SessionWriter) -> None
         "session_id": source.key.session_id,
         "step": record["number"],
         "edited": list(edits),
-        "has_work": _has_work(record, target.codec),
+        "has_work": _has_work(record, source.next),
         "invocation_id": invocation_id,
     }
     target.put(record_name(head.checkpoints), pack(record))
@@ -63,15 +84,15 @@ def fork(source: StepCopy, edits: dict[str, Any], target: SessionWriter) -> None
 
 def check_fork_has_work(key: SessionKey, record: Record, codec: Codec) -> None:
     """Refuse to resume a fork in which nothing would run, as it would give its source's answer as its own."""
-    if not _has_work(record, codec):
+    if not _has_work(record, next_nodes(record, codec)):
         raise ResumeError(
             f"Session {key.session_id!r} has nothing to resume: it is a fork of a turn's last step. "
             "Send it a message, or fork an earlier step."
         )
 
 
-def _has_work(record: Record, codec: Codec) -> bool:
-    return bool(record.get("edited") or next_nodes(record, codec) or record["metadata"]["step"] < 0)
+def _has_work(record: Record, next: list[str]) -> bool:
+    return bool(record.get("edited") or next or record["metadata"]["step"] < 0)
 
 
 def _trees(record: Record) -> list[blobs.Tree]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from plait.sessions.allowlist import Allowlist
-from plait.sessions.blobs import FAN_OUT, Blobs, Tag, Tree, pack, read_blobs
+from plait.sessions.blobs import FAN_OUT, Blobs, Tag, Tree, pack, read_blobs, unpack
 from plait.sessions.codec import Codec
 from plait.sessions.session import Change, Slice
 from plait.storage.base import SessionKey, Storage
@@ -115,7 +115,7 @@ class SliceReader:
     async def _open(self, names: Iterable[str]) -> None:
         if missing := set(names) - self._opened.keys():
             found = await read_blobs(self._storage, self._key, missing)
-            self._opened |= {name: tree for name, (tree, _) in found.items()}
+            self._opened |= {name: unpack(data) for name, data in found.items()}
 
 
 def _is(tree: Tree, tag: int) -> bool:
