@@ -27,6 +27,7 @@ def approvals(
 ) -> None:
     """Show the questions that wait for an answer."""
     from plait.cli import answers
+    from plait.runtime import text_answers
     from plait.jsonable import jsonable
 
     person = answers.person(approver, role, "--for")
@@ -57,8 +58,8 @@ def approvals(
         show(title, "bold yellow")
         for line in details:
             show(line)
-        if options := answers.choices(question):
-            show(f"  choices: {', '.join(map(answers.label, options))}")
+        if options := text_answers.choices(question):
+            show(f"  choices: {', '.join(map(text_answers.label, options))}")
         show(f"  app {session.app_name}, user {session.user_id}, session {session.id}", "dim")
         show(f"  interrupt {question.id}, since {local_time(question.asked_at)}\n", "dim")
     by = " --by ID [--role NAME]" if any(question.approvers for _, question in waiting) else ""

@@ -11,6 +11,7 @@ from typing import TextIO
 
 from plait import clock
 from plait.cli import agent_file, answers, failures, hosting, stores
+from plait.runtime import text_answers
 from plait.cli.invocation import Invocation
 from plait.cli.output import has_terminal, note
 from plait.cli.stores import Key
@@ -94,7 +95,7 @@ class Conversation:
             )
         # The runner refuses an id that is not open.
         given = {
-            id: answers.parse(waiting[id], text) if id in waiting else {}
+            id: text_answers.parse(waiting[id], text) if id in waiting else {}
             for id, text in zip(ids, texts, strict=True)
         }
         return self._turn(lambda: self._send(answer(given, by=self._by)))

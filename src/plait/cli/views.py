@@ -4,6 +4,7 @@ import math
 from typing import TextIO
 
 from plait.cli import answers
+from plait.runtime import text_answers
 from plait.cli.invocation import Invocation
 from plait.cli.output import note, show, show_json, wait_text
 from plait.cli.stores import facts, key_of
@@ -55,7 +56,7 @@ class TextView:
         show(f"Paused: {title}", "bold yellow")
         for line in details:
             show(line)
-        is_complete = answers.choices(question) and _SOMEBODY not in _approver_options(question)
+        is_complete = text_answers.choices(question) and _SOMEBODY not in _approver_options(question)
         show("To answer, run one of:" if is_complete else "To answer, fill in and run:")
         for command in _commands(self._invocation, session, question):
             show(f"  {command}")

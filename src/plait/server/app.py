@@ -17,6 +17,7 @@ from plait.server import ag_ui, approvals, history, memory, recordings, runs, sc
 from plait.server.access import everybody_is_an_operator, gate
 from plait.server.backend import Api, Backend, Options
 from plait.server.guards import ANY_HOST, PlaceGuard, RequestGuard, Rules, as_address, host_name
+from plait.server.json_rpc import JsonRpcRefusals, protocol_routers
 from plait.server.pages import add_inspector
 from plait.server.permits import PermitGuard
 from plait.server.problems import Problem, handle_errors
@@ -43,6 +44,8 @@ def create_app(
     user_signals: Iterable[str] = (),
     user_schedules: bool = False,
     queue_wait_seconds: float = DEFAULT_QUEUE_WAIT_SECONDS,
+    a2a: bool = False,
+    mcp: bool = False,
 ) -> FastAPI:
     """The API of a runner, whose turns run in this process, or of a client that hands them to workers.
 
@@ -53,6 +56,7 @@ def create_app(
 
     Users may send their own sessions the signals named in `user_signals`, and keep schedules if `user_schedules`.
     A request whose message is queued behind a pause gets the status "queued" after `queue_wait_seconds`.
+    `a2a` also serves the agent to A2A clients, and `mcp` as a tool to MCP clients.
     """
     check_count("max_runs", max_runs)
     check_count("max_body_bytes", max_body_bytes)
@@ -102,12 +106,14 @@ def create_app(
     handle_errors(app)
     app.get("/healthz", tags=["app"], responses={503: {"model": Problem}})(health)
     app.head("/healthz", include_in_schema=False)(health)
-    app.include_router(_api(token, identify))
+    app.include_router(_api(token, identify, protocol_routers(a2a=a2a, mcp=mcp)))
     if inspector:
         add_inspector(app)
     if identify:
         app.add_middleware(PermitGuard)
     app.add_middleware(RequestGuard, rules)
+    if a2a or mcp:
+        app.add_middleware(JsonRpcRefusals)
     if rules.origins:
         app.add_middleware(
             CORSMiddleware,
@@ -121,7 +127,7 @@ def create_app(
     return app
 
 
-def _api(token: str | None, identify: Callable[..., Any] | None) -> APIRouter:
+def _api(token: str | None, identify: Callable[..., Any] | None, protocols: list[APIRouter]) -> APIRouter:
     dependencies = [Depends(gate(identify or everybody_is_an_operator))]
     if token:
         # The guards check the token. This only names it in the OpenAPI document.
@@ -130,6 +136,8 @@ def _api(token: str | None, identify: Callable[..., Any] | None) -> APIRouter:
     api = APIRouter(prefix="/v1", dependencies=dependencies, responses=problems)
     for module in (shape, runs, sessions, history, recordings, approvals, schedules, memory, ag_ui):
         api.include_router(module.router)
+    for router in protocols:
+        api.include_router(router)
     return api
 
 
