@@ -16,6 +16,7 @@ from plait.cli import (
     erase,
     failures,
     graph,
+    mcp,
     memory,
     new,
     replay,
@@ -38,6 +39,7 @@ app.command()(approvals.approvals)
 app.command()(due.signal)
 app.command()(due.run_due)
 app.command()(serve.serve)
+app.command()(mcp.mcp)
 app.command()(worker.worker)
 app.command()(check.check)
 app.command()(replay.replay)

@@ -24,6 +24,10 @@ def set_verbose(wanted: bool) -> None:
     _verbose |= wanted
 
 
+def is_verbose() -> bool:
+    return _verbose
+
+
 @contextmanager
 def reported() -> Iterator[None]:
     """Turn whatever the block raises into a message and an exit status."""

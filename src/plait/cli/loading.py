@@ -46,7 +46,7 @@ def load_agent(target: str) -> "BaseAgent":
 
 def load_agent_file(target: str) -> AgentFile:
     """Like `load_agent`, with the file's `runner_options`."""
-    file, name = _split(target)
+    file, name = split_target(target)
     folder = Path.cwd()
     try:
         module = _import(file.resolve())
@@ -97,7 +97,8 @@ def _checked_options(given: object, file: Path) -> "RunnerOptions":
     return cast(RunnerOptions, given)
 
 
-def _split(target: str) -> tuple[Path, str]:
+def split_target(target: str) -> tuple[Path, str]:
+    """The file and the name in `FILE[:NAME]`."""
     path, _, name = target.rpartition(":")
     if not path or not name.isidentifier() or os.path.exists(target):
         path, name = target, DEFAULT_NAME

@@ -1,7 +1,10 @@
 """`plait serve`."""
 
 import asyncio
-from typing import Annotated
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +12,11 @@ from plait.cli import agent_file, hosting, options, worker
 from plait.cli.loading import load_agent_file
 from plait.cli.output import note, show
 from plait.limits import DEFAULT_MAX_BODY_BYTES
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from plait.workers import TemporalConfig
 
 # A run's share of the open streams, and a connection to its model.
 _FILES_PER_RUN = 5
@@ -49,6 +57,9 @@ def serve(
         float, typer.Option(metavar="N", min=0, help="How long a running step gets to finish at shutdown.")
     ] = 20,
     inspector: Annotated[bool, typer.Option(help="Serve the inspector at /.")] = True,
+    a2a: Annotated[bool, typer.Option("--a2a", help="Also serve the agent to A2A clients.")] = False,
+    mcp: Annotated[bool, typer.Option("--mcp", help="Also serve the agent as an MCP tool.")] = False,
+    reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file changes.")] = False,
     temporal: Annotated[str | None, worker.ADDRESS] = None,
     namespace: worker.Namespace = worker.DEFAULT_NAMESPACE,
     task_queue: worker.TaskQueue = worker.DEFAULT_TASK_QUEUE,
@@ -60,7 +71,6 @@ def serve(
 ) -> None:
     """Serve an agent over HTTP, with an inspector."""
     from plait import server
-    from plait.workers import Fleet
 
     config = None
     if temporal is not None:
@@ -74,27 +84,61 @@ def serve(
             tls_key=tls_key,
             tls_server_name=tls_server_name,
         )
-    hosting.prepare(max_runs * _FILES_PER_RUN)
-    file = load_agent_file(target)
-    hosting.log_unless_set_up()
-    runner = file.runner(app, db, memory, lease_seconds, lazy_memory=False)
-    api = server.create_app(
-        Fleet(runner, config) if config else runner,
-        token=token,
-        hosts=[host, *(allow_host or ())] if host else allow_host or (),
-        origins=allow_origin or (),
-        max_runs=max_runs,
-        max_body_bytes=max_body_bytes,
-        drain_seconds=drain_seconds,
-        inspector=inspector,
+    application = _Application(
+        target=target,
+        app=app,
+        db=db,
+        memory=memory,
+        lease_seconds=lease_seconds,
+        temporal=config,
+        options={
+            "token": token,
+            "hosts": [host, *(allow_host or ())] if host else allow_host or (),
+            "origins": allow_origin or (),
+            "max_runs": max_runs,
+            "max_body_bytes": max_body_bytes,
+            "drain_seconds": drain_seconds,
+            "inspector": inspector,
+            "a2a": a2a,
+            "mcp": mcp,
+        },
     )
+    if reload:
+        from plait.cli.reloading import serve_with_reloads
 
-    def ready(url: str) -> None:
-        show(f"Serving {runner.app_name} at {url}")
+        return serve_with_reloads(application.run, target, host, port, is_protected=token is not None)
+
+    def ready(name: str, url: str) -> None:
+        show(f"Serving {name} at {url}")
         note("Ctrl-C stops it.")
 
-    with asyncio.Runner() as loop:
-        try:
-            hosting.run_despite_exits(loop, server.serve(api, host=host, port=port, on_ready=ready))
-        finally:
-            loop.run(agent_file.close(runner))
+    return application.run(lambda api: server.serve(api, host=host, port=port, on_ready=partial(ready, api.title)))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Application:
+    """What to serve, as data that can be handed to another process. `options` are for `create_app`."""
+
+    target: str
+    app: str | None
+    db: str
+    memory: str | None
+    lease_seconds: float | None
+    temporal: "TemporalConfig | None"
+    options: dict[str, Any]
+
+    def run(self, serve: "Callable[[FastAPI], Coroutine[Any, Any, None]]") -> None:
+        """Import the agent's file, make its app, and `serve` that."""
+        from plait.server import create_app
+        from plait.workers import Fleet
+
+        hosting.prepare(self.options["max_runs"] * _FILES_PER_RUN)
+        file = load_agent_file(self.target)
+        hosting.log_unless_set_up()
+        runner = file.runner(self.app, self.db, self.memory, self.lease_seconds, lazy_memory=False)
+        api = create_app(Fleet(runner, self.temporal) if self.temporal else runner, **self.options)
+        with asyncio.Runner() as loop:
+            try:
+                hosting.run_despite_exits(loop, serve(api))
+            finally:
+                loop.run(agent_file.close(runner))

@@ -26,14 +26,16 @@ async def serve(
     on_ready: Callable[[str], object] = lambda url: None,
 ) -> None:
     """Serve an app from `create_app` until SIGTERM or Ctrl-C, then drain it. `on_ready` gets its URL."""
-    backend: Backend | None = getattr(app.state, "plait", None)
-    if backend is None:
+    if getattr(app.state, "plait", None) is None:
         raise InvalidArgument("serve takes an app from create_app. Run an app of your own with uvicorn.")
-    if not (is_loopback(host) or app.state.plait_rules.is_protected):
-        raise InvalidArgument(
-            f"Other machines can reach {host!r}, so serving there needs a token. "
-            "Set PLAIT_TOKEN for `plait serve`, or pass token= to create_app."
-        )
+    with listen(host, port, is_protected=app.state.plait_rules.is_protected) as listener:
+        url = url_of(host, listener)
+        await serve_on(app, listener, lambda: on_ready(url))
+
+
+async def serve_on(app: FastAPI, listener: socket.socket, on_ready: Callable[[], object]) -> None:
+    """As `serve`, on a socket from `listen`."""
+    backend: Backend = app.state.plait
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -43,15 +45,22 @@ async def serve(
         server_header=False,
         timeout_graceful_shutdown=_LAST_READ_SECONDS * 3,
     )
-    with _listen(host, port) as listener:
-        name = f"[{host}]" if ":" in host else host
-        url = f"http://{name}:{listener.getsockname()[1]}"
-        await backend.check_database()
-        async with app.router.lifespan_context(app):
-            await _Server(config, backend, lambda: on_ready(url)).serve([listener])
+    await backend.check_database()
+    async with app.router.lifespan_context(app):
+        await _Server(config, backend, on_ready).serve([listener])
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def url_of(host: str, listener: socket.socket) -> str:
+    name = f"[{host}]" if ":" in host else host
+    return f"http://{name}:{listener.getsockname()[1]}"
+
+
+def listen(host: str, port: int, *, is_protected: bool) -> socket.socket:
+    if not (is_loopback(host) or is_protected):
+        raise InvalidArgument(
+            f"Other machines can reach {host!r}, so serving there needs a token. "
+            "Set PLAIT_TOKEN for `plait serve`, or pass token= to create_app."
+        )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
