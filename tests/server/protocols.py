@@ -32,7 +32,11 @@ async def a2a_client(url, headers=None, user="u", **config):
 def request(*parts, task=None, **fields):
     """A message of texts, dicts and parts. With `task`, it answers that."""
     made = [
-        types.Part(text=part) if isinstance(part, str) else new_data_part(part) if isinstance(part, dict) else part
+        types.Part(text=part)
+        if isinstance(part, str)
+        else new_data_part(part)
+        if isinstance(part, dict)
+        else part
         for part in parts
     ]
     fields = {"message_id": new_id(), "task_id": task and task.id, "role": "ROLE_USER"} | fields

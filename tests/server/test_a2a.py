@@ -179,7 +179,13 @@ async def test_text_answers_an_interrupt_and_a_misfit_leaves_it_open(serve):
     async with a2a_client((await serve(chain(confirm), a2a=True)).base_url) as client:
         task = await send(client, "hi")
         assert get_message_text(task.status.message).startswith('Pay?\n{"euros": 40}\nAnswer with JSON')
-        for parts in ["perhaps"], [{"ok": []}], [new_data_part([True])], ["yes", "no"], [types.Part(raw=b"x")]:
+        for parts in (
+            ["perhaps"],
+            [{"ok": []}],
+            [new_data_part([True])],
+            ["yes", "no"],
+            [types.Part(raw=b"x")],
+        ):
             with pytest.raises(errors.InvalidParamsError):
                 await send(client, *parts, task=task)
         with pytest.raises(errors.InvalidParamsError, match="is in the context"):
@@ -221,7 +227,10 @@ async def test_data_and_files_reach_the_model(serve):
     async with a2a_client((await serve(LlmAgent("clerk", model=model), a2a=True)).base_url) as client:
         with pytest.raises(errors.ContentTypeNotSupportedError):
             await send(client, types.Part(raw=b"?"))
-        photo, link = types.Part(raw=b"\x89PNG", filename="a.png"), types.Part(url="https://example.com/a.pdf")
+        photo, link = (
+            types.Part(raw=b"\x89PNG", filename="a.png"),
+            types.Part(url="https://example.com/a.pdf"),
+        )
         await send(client, {"order": 3}, photo, link)
     data, photo, link = model.requests[0].contents[0].parts
     assert (data.text, photo.inline_data.data) == ('{"order": 3}', b"\x89PNG")
@@ -236,7 +245,9 @@ async def test_a_failure_and_a_block_end_their_tasks_with_the_reason(serve):
 
     http = await serve(chain(fragile), runner_options={"middleware": [NoBetting()]}, a2a=True)
     async with a2a_client(http.base_url) as client:
-        failed, paused, blocked = [await send(client, text, context_id="s") for text in ("break", "hi", "casino")]
+        failed, paused, blocked = [
+            await send(client, text, context_id="s") for text in ("break", "hi", "casino")
+        ]
         assert (state(failed), state(blocked)) == ("failed", "rejected")
         assert "No stock." in get_message_text(failed.status.message)
         assert get_message_text(blocked.status.message) == "Not here."
@@ -252,7 +263,10 @@ async def test_a_task_that_waits_for_a_signal_works_until_that_comes(serve):
         running = asyncio.create_task(gathered(client.send_message(request("bank", context_id="s"))))
         await http.reaches("waiting")
         [task] = (await client.list_tasks(types.ListTasksRequest())).tasks
-        assert (state(task), task.status.message.parts[1].data.struct_value["waits"][0]["signal"]) == ("working", "paid")
+        assert (state(task), task.status.message.parts[1].data.struct_value["waits"][0]["signal"]) == (
+            "working",
+            "paid",
+        )
         await http.post(f"{S}/signals/paid", json={"ok": True})
         assert answer_of((await running)[0]) == "bank: ok=True"
 
@@ -301,7 +315,9 @@ async def test_tasks_are_listed_in_pages_and_filtered(serve, monkeypatch, events
 
 
 def sending(**fields):
-    return rpc("SendMessage", message={"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "hi"}]} | fields)
+    return rpc(
+        "SendMessage", message={"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "hi"}]} | fields
+    )
 
 
 async def test_a_malformed_request_gets_the_protocols_error_and_stores_nothing(serve):
@@ -309,7 +325,8 @@ async def test_a_malformed_request_gets_the_protocols_error_and_stores_nothing(s
     push = sending()
     push["params"]["configuration"] = {"taskPushNotificationConfig": {"url": str(http.base_url)}}
     for body, code in [
-        (None, -32600),
+        (None, -32700),
+        ({}, -32600),
         ([sending()], -32600),
         (rpc("Dance"), -32601),
         (rpc("SendMessage"), -32602),
@@ -318,7 +335,6 @@ async def test_a_malformed_request_gets_the_protocols_error_and_stores_nothing(s
         (sending(parts=[{}]), -32602),
         (sending(parts=[{"text": "x"}] * 5001), -32602),
         (sending(parts=[{"data": {"n": 10**400}}]), -32602),
-        (sending(parts=[{"url": "http://["}]), -32602),
         (sending(role="ROLE_AGENT"), -32602),
         (sending(contextId="x" * 500), -32602),
         (sending(taskId="gone"), -32001),

@@ -31,17 +31,26 @@ async def test_a_run_streams_pauses_survives_a_kill_and_pays_once(tmp_path):
 
     async def ask(url):
         async with mcp_client(url, headers) as client:
-            paused = await client.call_tool("flow", {"message": "Pay."}, progress_callback=(reports := Reports()))
+            paused = await client.call_tool(
+                "flow", {"message": "Pay."}, progress_callback=(reports := Reports())
+            )
         [question] = paused.structured_content["interrupts"]
         assert question["response_schema"]["required"] == ["ok"]
         # A client may show its model only the text.
-        for needed in question["id"], scenario.QUESTION, paused.structured_content["session_id"], "flow_answer":
+        for needed in (
+            question["id"],
+            scenario.QUESTION,
+            paused.structured_content["session_id"],
+            "flow_answer",
+        ):
             assert needed in text_of(paused)
         return reports[-1], paused
 
     async def reply(url, paused):
         async with mcp_client(url, headers) as client:
-            done, again = [await client.call_tool("flow_answer", answering(paused, scenario.APPROVAL)) for _ in "12"]
+            done, again = [
+                await client.call_tool("flow_answer", answering(paused, scenario.APPROVAL)) for _ in "12"
+            ]
         assert again.is_error
         assert "answered already" in text_of(again)
         return done.content[0].text
@@ -53,7 +62,9 @@ async def test_over_stdio_a_pause_is_answered_in_the_next_process_and_prints_sta
     served = Path(__file__).with_name("served.py").read_text()
     noisy = served.replace("    with Path(", "    print('noise', end='')\n    with Path(")
     (tmp_path / "agent.py").write_text(f"print('noise', end='', flush=True)\n{noisy}")
-    server = mcp.StdioServerParameters(command=sys.executable, args=["-m", "plait", "mcp", "agent.py"], cwd=tmp_path)
+    server = mcp.StdioServerParameters(
+        command=sys.executable, args=["-m", "plait", "mcp", "agent.py"], cwd=tmp_path
+    )
     faults = []
 
     async def note_fault(message):
@@ -61,7 +72,9 @@ async def test_over_stdio_a_pause_is_answered_in_the_next_process_and_prints_sta
             faults.append(message)
 
     async with mcp.Client(server, message_handler=note_fault) as client:
-        paused = await client.call_tool("served", {"message": "ask"}, progress_callback=(reports := Reports()))
+        paused = await client.call_tool(
+            "served", {"message": "ask"}, progress_callback=(reports := Reports())
+        )
     assert reports[1:] == ["Running first", "Running wait", "Running last"]
     async with mcp.Client(server, mode="legacy", message_handler=note_fault) as client:
         done = await client.call_tool("served_answer", answering(paused, {"verdict": "yes"}))
@@ -168,7 +181,7 @@ async def test_bad_arguments_are_explained_to_the_model_and_store_nothing(serve)
             assert says in text_of(result)
         with pytest.raises(mcp.MCPError, match="Did you mean 'flow'"):
             await client.call_tool("flo", {})
-    for body, code in (None, -32600), ([], -32600), (rpc("dance"), -32601), (rpc("tools/call"), -32602):
+    for body, code in (None, -32700), ([], -32600), (rpc("dance"), -32601), (rpc("tools/call"), -32602):
         reply = await http.post(MCP, json=body, headers=RPC_HEADERS)
         assert f'"code":{code}' in reply.text, body
     assert not await http.runner.session_service.list_sessions()

@@ -86,18 +86,25 @@ async def test_an_interrupt_that_names_approvers_waits_for_one_of_them(serve, he
         [question] = questions(task)
         with pytest.raises(errors.InvalidParamsError, match="may answer"):
             await send(client, {"ok": True}, task=task)
-        refused = await tools.call_tool("flow_answer", {"session_id": "s", "answers": {question["id"]: {"ok": True}}})
+        refused = await tools.call_tool(
+            "flow_answer", {"session_id": "s", "answers": {question["id"]: {"ok": True}}}
+        )
         assert "may answer" in text_of(refused)
         stream = client.subscribe(types.SubscribeToTaskRequest(id=task.id))
         assert state((await anext(stream)).task) == "input_required"
-        await http.post(f"/v1/approvals/{question['id']}", json={"answer": {"ok": True}}, headers=as_user("mia"))
+        await http.post(
+            f"/v1/approvals/{question['id']}", json={"answer": {"ok": True}}, headers=as_user("mia")
+        )
         assert state([update async for update in stream][-1].status_update) == "completed"
         assert answer_of(await get(client, task)) == "approve: ok=True"
 
 
 async def test_an_answer_is_stored_as_that_of_the_caller(serve):
     http = await serve(payouts(), identify=by_header, **BOTH)
-    async with a2a_client(http.base_url, as_user("u")) as client, mcp_client(http.base_url, as_user("u")) as tools:
+    async with (
+        a2a_client(http.base_url, as_user("u")) as client,
+        mcp_client(http.base_url, as_user("u")) as tools,
+    ):
         await send(client, "yes", task=await send(client, "ask", context_id="s"))
         [question] = questions(await send(client, "ask", context_id="s"))
         await tools.call_tool("flow_answer", {"session_id": "s", "answers": {question["id"]: {}}})
@@ -151,7 +158,12 @@ async def test_what_the_guards_refuse_is_a_json_rpc_error(serve, path):
     ]:
         reply = await http.request(method, path, content=content)
         body = reply.json()
-        assert (reply.status_code, body["jsonrpc"], body["id"], body["error"]["code"]) == (status, "2.0", None, code)
+        assert (reply.status_code, body["jsonrpc"], body["id"], body["error"]["code"]) == (
+            status,
+            "2.0",
+            None,
+            code,
+        )
         assert says in body["error"]["message"]
     # A session that has the protocol's name is no endpoint of it.
     assert_refused(await http.get(f"/v1/users/u/sessions/{path[-3:]}"), 404, "not_found", path[-3:])
@@ -164,7 +176,10 @@ async def test_both_work_in_a_mounted_app(serve):
         return app
 
     http = await serve(chain(echo), around=mounted, **BOTH)
-    async with a2a_client(http.base_url.join("/agent")) as client, mcp_client(http.base_url.join("/agent")) as tools:
+    async with (
+        a2a_client(http.base_url.join("/agent")) as client,
+        mcp_client(http.base_url.join("/agent")) as tools,
+    ):
         assert answer_of(await send(client, "hi")) == "You said hi"
         assert (await tools.call_tool("flow", {"message": "hi"})).content[0].text == "You said hi"
     assert (await http.post(f"/agent{A2A}", content=b"{")).json()["error"]["code"] == -32700

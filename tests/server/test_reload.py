@@ -33,7 +33,17 @@ class Reloader:
     def start(self):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("OTEL_", "PLAIT_"))}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
-        command = [sys.executable, "-m", "plait", "serve", "agent.py", "--port=0", "--reload", "--a2a", "--mcp"]
+        command = [
+            sys.executable,
+            "-m",
+            "plait",
+            "serve",
+            "agent.py",
+            "--port=0",
+            "--reload",
+            "--a2a",
+            "--mcp",
+        ]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, cwd=self._folder, env=env, stdout=log, stderr=log)
 
@@ -68,7 +78,9 @@ async def test_an_edit_is_served_and_a_broken_one_leaves_the_server_up(reloader)
     reloader.start()
     async with Client((await reloader.prints("Serving served"))[0]) as client:
         [question] = (await client.say("ask")).json()["interrupts"]
-        assert {"/v1/users/{user}/a2a", "/v1/users/{user}/mcp"} < (await client.read("/openapi.json"))["paths"].keys()
+        assert {"/v1/users/{user}/a2a", "/v1/users/{user}/mcp"} < (await client.read("/openapi.json"))[
+            "paths"
+        ].keys()
 
         # With the size and the second of the first version, whose bytecode Python would take.
         (draft := reloader.words.with_suffix(".draft")).write_text("WORD = 'two'")

@@ -7,9 +7,20 @@ from plait.errors import InvalidArgument
 from plait.events import Interrupt
 from plait.jsonable import as_text
 from plait.runners import Caller
-from plait.runtime.text_answers import CHOICE, Answer, choices, example, fields_of, label, parse, parse_object, title_key, types_of, value_of
+from plait.runtime.text_answers import (
+    CHOICE,
+    Answer,
+    choices,
+    example,
+    fields_of,
+    label,
+    parse,
+    parse_object,
+    title_key,
+    types_of,
+    value_of,
+)
 from plait.schemas import Mismatch, Schema
-
 
 
 def person(user_id: str | None, roles: list[str] | None, flag: str) -> Caller | None:

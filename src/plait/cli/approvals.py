@@ -27,8 +27,8 @@ def approvals(
 ) -> None:
     """Show the questions that wait for an answer."""
     from plait.cli import answers
-    from plait.runtime import text_answers
     from plait.jsonable import jsonable
+    from plait.runtime import text_answers
 
     person = answers.person(approver, role, "--for")
     waiting: list[tuple[Session, Interrupt]] = []

@@ -11,7 +11,6 @@ from typing import TextIO
 
 from plait import clock
 from plait.cli import agent_file, answers, failures, hosting, stores
-from plait.runtime import text_answers
 from plait.cli.invocation import Invocation
 from plait.cli.output import has_terminal, note
 from plait.cli.stores import Key
@@ -19,6 +18,7 @@ from plait.cli.views import JsonView, TextView
 from plait.errors import InvalidArgument, ResumeError, RunFailed, SessionBusy
 from plait.events import Event, Interrupt
 from plait.runners import Caller, Runner, answer
+from plait.runtime import text_answers
 from plait.runtime.request import IfBusy
 from plait.sessions import Session
 from plait.tools import threads

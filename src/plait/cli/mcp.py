@@ -15,7 +15,9 @@ _DRAIN_SECONDS = 1.0
 
 def mcp(
     target: options.Target,
-    user: Annotated[str, typer.Option(metavar="ID", help="Whose sessions and memory the client uses.")] = options.DEFAULT_USER,
+    user: Annotated[
+        str, typer.Option(metavar="ID", help="Whose sessions and memory the client uses.")
+    ] = options.DEFAULT_USER,
     app: options.App = None,
     db: options.Db = options.DEFAULT_DB,
     memory: options.AgentMemory = None,

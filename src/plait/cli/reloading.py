@@ -64,7 +64,9 @@ def serve_with_reloads(run: Run, target: str, host: str, port: int, *, is_protec
                 for _, path in changes:
                     _forget_bytecode(path)
                 if changes:
-                    note(f"Reloading, since {', '.join(sorted({Path(path).name for _, path in changes}))} changed.")
+                    note(
+                        f"Reloading, since {', '.join(sorted({Path(path).name for _, path in changes}))} changed."
+                    )
                 if changes or number_of_look == 0:
                     servers.load()
                 if not stopping.is_set():

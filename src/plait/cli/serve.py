@@ -112,7 +112,9 @@ def serve(
         show(f"Serving {name} at {url}")
         note("Ctrl-C stops it.")
 
-    return application.run(lambda api: server.serve(api, host=host, port=port, on_ready=partial(ready, api.title)))
+    return application.run(
+        lambda api: server.serve(api, host=host, port=port, on_ready=partial(ready, api.title))
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

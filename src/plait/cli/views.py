@@ -4,13 +4,13 @@ import math
 from typing import TextIO
 
 from plait.cli import answers
-from plait.runtime import text_answers
 from plait.cli.invocation import Invocation
 from plait.cli.output import note, show, show_json, wait_text
 from plait.cli.stores import facts, key_of
 from plait.cli.transcript import Transcript
 from plait.events import Event, Interrupt
 from plait.jsonable import jsonable
+from plait.runtime import text_answers
 from plait.runtime.request import ROLE
 from plait.sessions import Session
 

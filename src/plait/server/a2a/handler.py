@@ -44,7 +44,9 @@ class Handler(RequestHandler):
         self._api, self._user_id, self._person, self._follow = api, user_id, person, follow
         self._tasks = Tasks(api, user_id)
 
-    async def on_message_send(self, params: types.SendMessageRequest, context: ServerCallContext) -> types.Task:
+    async def on_message_send(
+        self, params: types.SendMessageRequest, context: ServerCallContext
+    ) -> types.Task:
         with _as_a2a_errors():
             turn, follower, after = await self._submit(params)
             if not params.configuration.return_immediately:
@@ -161,7 +163,9 @@ class Handler(RequestHandler):
                 "To begin another in its context, send the contextId without a taskId."
             )
         answers = answer(answers_of(message, session.interrupts), by=self._person)
-        ticket = await self._api.dispatcher.submit(replace(submission, session_id=session.id, message=answers))
+        ticket = await self._api.dispatcher.submit(
+            replace(submission, session_id=session.id, message=answers)
+        )
         return turn, follower, await ticket.began()
 
 

@@ -38,7 +38,9 @@ async def list_tasks(api: Backend, user_id: str, params: types.ListTasksRequest)
                 page.next_page_token = base64.urlsafe_b64encode(_POSITIONS.dump_json(position)).decode()
                 break
             task, _ = await tasks.read(turn)
-            is_recent = task.status.timestamp.ToMilliseconds() >= params.status_timestamp_after.ToMilliseconds()
+            is_recent = (
+                task.status.timestamp.ToMilliseconds() >= params.status_timestamp_after.ToMilliseconds()
+            )
             if is_recent and params.status in (types.TaskState.TASK_STATE_UNSPECIFIED, task.status.state):
                 page.tasks.append(apply_history_length(task, params))
     page.total_size = len(page.tasks)
@@ -54,7 +56,9 @@ def _start(params: types.ListTasksRequest) -> _Position | None:
         raise InvalidArgument(f"{params.page_token!r:.60} is not a pageToken of this list.") from None
 
 
-async def _turns(api: Backend, user_id: str, start: _Position | None) -> AsyncGenerator[tuple[Turn, _Position], None]:
+async def _turns(
+    api: Backend, user_id: str, start: _Position | None
+) -> AsyncGenerator[tuple[Turn, _Position], None]:
     """Each turn from `start` on, with the position of a page that would begin with it."""
     session, before, cursor = None, None, None
     if start:
@@ -69,6 +73,8 @@ async def _turns(api: Backend, user_id: str, start: _Position | None) -> AsyncGe
         if not has_more:
             return
         # One at a time, since a position needs the cursor that follows its session.
-        page = await api.sessions.list_sessions(app_name=api.app.name, user_id=user_id, limit=1, cursor=cursor)
+        page = await api.sessions.list_sessions(
+            app_name=api.app.name, user_id=user_id, limit=1, cursor=cursor
+        )
         session, before, cursor = next(iter(page), None), None, page.next_cursor
         has_more = cursor is not None

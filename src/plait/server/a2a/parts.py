@@ -18,6 +18,8 @@ from plait.types import Content, Part
 INTERRUPT_ID = "interrupt_id"
 # From here on, a double can't tell a whole number from its neighbours.
 _INEXACT = 2**53
+# Protobuf reads messages up to 100 deep, and each level of an object takes three.
+_MAX_DEPTH = 28
 
 
 def content_of(message: types.Message) -> Content:
@@ -31,7 +33,9 @@ def answers_of(message: types.Message, interrupts: Sequence[Interrupt]) -> dict[
     ids = ", ".join(waiting)
     for part in _parts(message):
         if INTERRUPT_ID not in part.metadata and len(waiting) > 1:
-            raise InvalidArgument(f"Several interrupts are open: {ids}. Put {INTERRUPT_ID} in each part's metadata.")
+            raise InvalidArgument(
+                f"Several interrupts are open: {ids}. Put {INTERRUPT_ID} in each part's metadata."
+            )
         id = as_text(MessageToDict(part.metadata).get(INTERRUPT_ID, ids))
         if id not in waiting:
             raise InvalidArgument(f"This task has no open interrupt {id!r:.130}. It waits for {ids}.")
@@ -76,15 +80,27 @@ def text_part(text: str, metadata: dict[str, Any] | None = None) -> types.Part:
 def data_part(data: object, metadata: dict[str, Any] | None = None) -> types.Part:
     part = types.Part(media_type="application/json", metadata=metadata)
     part.data.struct_value.SetInParent()
-    part.data.struct_value.update(jsonable(data))
+    part.data.struct_value.update(_for_protobuf(jsonable(data), _MAX_DEPTH))
     return part
+
+
+def _for_protobuf(value: Any, depth: int) -> Any:
+    """The value, with JSON text in place of what protobuf would round or refuse."""
+    if isinstance(value, dict) and depth:
+        return {key: _for_protobuf(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list) and depth:
+        return [_for_protobuf(item, depth - 1) for item in value]
+    is_unfit = isinstance(value, dict | list) or (isinstance(value, int) and abs(value) >= _INEXACT)
+    return as_text(value) if is_unfit else value
 
 
 def _parts(message: types.Message) -> Sequence[types.Part]:
     if message.role != types.Role.ROLE_USER:
         raise InvalidArgument("A client's message must have the role of the user.")
     if len(message.parts) > MAX_MESSAGE_PARTS:
-        raise InvalidArgument(f"A message may have at most {MAX_MESSAGE_PARTS:,} parts, not {len(message.parts):,}.")
+        raise InvalidArgument(
+            f"A message may have at most {MAX_MESSAGE_PARTS:,} parts, not {len(message.parts):,}."
+        )
     return message.parts
 
 

@@ -52,7 +52,9 @@ async def get_agent_card(user: PathId, api: Api, request: Request) -> dict[str, 
 
 
 @router.post("", responses=ALSO_STREAMS)
-async def call_a2a(user: PathId, api: Api, caller: CallerAccess, follow: Follow, request: Request) -> Response:
+async def call_a2a(
+    user: PathId, api: Api, caller: CallerAccess, follow: Follow, request: Request
+) -> Response:
     """A2A over JSON-RPC: send a message, and get, list, follow or cancel tasks."""
     end_refused_stream_with_error(request)
     dispatcher = JsonRpcDispatcher(

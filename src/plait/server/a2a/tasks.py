@@ -49,7 +49,12 @@ class Turn:
         return event.author == USER and not self.has(event)
 
     def message(
-        self, id: str, parts: list[types.Part], *, by_user: bool = False, metadata: dict[str, Any] | None = None
+        self,
+        id: str,
+        parts: list[types.Part],
+        *,
+        by_user: bool = False,
+        metadata: dict[str, Any] | None = None,
     ) -> types.Message:
         return types.Message(
             message_id=id,
@@ -60,7 +65,9 @@ class Turn:
             metadata=metadata,
         )
 
-    def status(self, state: TaskState, event: Event, message: types.Message | None = None) -> types.TaskStatus:
+    def status(
+        self, state: TaskState, event: Event, message: types.Message | None = None
+    ) -> types.TaskStatus:
         status = types.TaskStatus(state=state, message=message)
         status.timestamp.FromMilliseconds(int(event.timestamp * 1000))
         return status

@@ -48,7 +48,9 @@ async def updates(
                     streaming.remove(speaker)
                     continue
                 about = {"author": jsonable(event.author), "partial": event.partial}
-                yield update(turn.status(_WORKING, event, turn.message(event.id, [text_part(text)], metadata=about)))
+                yield update(
+                    turn.status(_WORKING, event, turn.message(event.id, [text_part(text)], metadata=about))
+                )
     raise Unavailable(
         f"This server is stopping. The task {turn.task_id!r} is saved, and goes on when a server is back."
     )

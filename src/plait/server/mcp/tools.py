@@ -70,7 +70,9 @@ class AgentTools:
         agent = api.runner.agent
         name = self._name = re.sub("[^A-Za-z0-9_-]", "_", agent.name)[:_MAX_NAME_LENGTH]
         self._tools = {
-            name: _Tool(agent.description or f"Send a message to the agent {agent.name}.", Message, self._run),
+            name: _Tool(
+                agent.description or f"Send a message to the agent {agent.name}.", Message, self._run
+            ),
             f"{name}_answer": _Tool(
                 f"Answer the interrupts of a paused run of {name}, which then goes on. They are questions for "
                 "the user: give the user's answers, and make up none.",
@@ -83,7 +85,9 @@ class AgentTools:
                 self._result,
                 is_read_only=True,
             ),
-            f"{name}_cancel": _Tool(f"Stop a session's running, paused or waiting run of {name}.", InSession, self._cancel),
+            f"{name}_cancel": _Tool(
+                f"Stop a session's running, paused or waiting run of {name}.", InSession, self._cancel
+            ),
         }
 
     def server(self) -> Server[Any]:
@@ -103,7 +107,9 @@ class AgentTools:
         ]
         return types.ListToolsResult(tools=tools)
 
-    async def _call(self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams) -> types.CallToolResult:
+    async def _call(
+        self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
         if (tool := self._tools.get(params.name)) is None:
             name = params.name[:100]
             raise MCPError(types.INVALID_PARAMS, f"There is no tool {name!r}. {suggest(name, self._tools)}")
@@ -112,7 +118,9 @@ class AgentTools:
             return self._reply(await tool.call(arguments, Progress(ctx.session.report_progress)))
         except PlaitError as error:
             # As a result and not as the protocol's error, so that the model reads it and can mend its call.
-            return types.CallToolResult(content=[types.TextContent(text=classify(error)[1].detail)], is_error=True)
+            return types.CallToolResult(
+                content=[types.TextContent(text=classify(error)[1].detail)], is_error=True
+            )
 
     async def _run(self, arguments: Message, progress: Progress) -> RunResult:
         session_id = arguments.session_id or new_id()
