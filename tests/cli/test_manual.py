@@ -4,7 +4,7 @@ from pathlib import Path
 from plait.cli import command
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
-OPTION = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
+OPTION = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 COMMAND = r"(plait(?: [a-z][a-z-]*(?![\w.]))+)"
 
 
