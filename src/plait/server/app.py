@@ -17,10 +17,11 @@ from plait.server import ag_ui, approvals, history, memory, recordings, runs, sc
 from plait.server.access import everybody_is_an_operator, gate
 from plait.server.backend import Api, Backend, Options
 from plait.server.guards import ANY_HOST, PlaceGuard, RequestGuard, Rules, as_address, host_name
-from plait.server.json_rpc import JsonRpcRefusals, protocol_routers
+from plait.server.json_rpc import JsonRpcRefusals
 from plait.server.pages import add_inspector
 from plait.server.permits import PermitGuard
 from plait.server.problems import Problem, handle_errors
+from plait.server.protocols import protocol_routers
 from plait.sessions.head import check_id
 from plait.workers import Unavailable
 from plait.workers.dispatch import Dispatcher

@@ -1,15 +1,14 @@
-"""What A2A and MCP share: being turned on, and refusals as JSON-RPC errors."""
+"""The server's refusals as JSON-RPC errors, for A2A and MCP."""
 
 import json
 import re
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from plait.errors import InvalidArgument, needs_extra
 from plait.server.guards import BODY
 from plait.server.permits import permit_of
 from plait.server.problems import Problem
@@ -17,23 +16,6 @@ from plait.server.streams import frame
 
 _PARSE_ERROR, _INVALID_REQUEST, _INTERNAL_ERROR = -32700, -32600, -32603
 _ENDPOINT = re.compile(rb"/v1/users/[^/]+/(a2a|mcp)$")
-
-
-def protocol_routers(*, a2a: bool, mcp: bool) -> list[APIRouter]:
-    """The routes of the protocols that are turned on. A protocol's SDK is imported only then."""
-    for name, value in ("a2a", a2a), ("mcp", mcp):
-        if not isinstance(value, bool):
-            raise InvalidArgument(f"{name} must be True or False, not {value!r:.60}.")
-    found = []
-    if a2a:
-        with needs_extra("a2a", "A2A"):
-            from plait.server.a2a import routes
-        found.append(routes.router)
-    if mcp:
-        from plait.server.mcp import transports
-
-        found.append(transports.router)
-    return found
 
 
 def end_refused_stream_with_error(request: Request) -> None:
