@@ -81,7 +81,7 @@ async def test_person_approves_a_refund_across_a_crash_and_finds_the_memory(pers
     await person.press("Approve", card_of(person, await person.open_tab("Inbox")))
     await person.sees("Your refund is on its way.")
     await person.sees_nodes("done", "refund")
-    await expect(card_of(person, person.details)).to_have_count(0)
+    await person.sees("Answered: approved", card_of(person, person.details))
     await person.sees("Order A-17 was refunded 42 euros.", await person.open_tab("Memory"))
 
     await person.sees_status("completed")
@@ -206,6 +206,7 @@ async def test_inbox_has_a_form_for_a_schema_and_for_none(visitor, server):
     await ship.get_by_label("speed").select_option("express")
     await ship.get_by_label("insured").check()
     await visitor.press("Send answer", ship)
+    await visitor.press("Clear answered")
     await expect(ship).to_have_count(0)
 
     await cards.get_by_role("button", name=visitor.user).click()
@@ -254,10 +255,11 @@ async def test_memory_is_browsed_by_owner_searched_edited_and_deleted(person, se
     await expect(entries).to_have_text([re.compile("Wears size 40")])
     await person.press("Delete this memory")
     await person.press("Delete")
-    await expect(memory.get_by_role("button", name="tailor")).to_have_count(0)
+    await expect(entries).to_have_count(0)
     assert memories(server, user, "tailor") == []
 
     await memory.get_by_role("searchbox", name="Filter by user").fill("another")
+    await memory.get_by_title("User another, private to barista").click()
     await expect(entries).to_have_text([re.compile("Likes black tea")])
 
 
@@ -309,6 +311,7 @@ async def test_keyboard_alone_sends_approves_and_inspects(person):
     )
     await person.tab_to(page.get_by_role("tab", name="Timeline"))
     await keys.press("End")
+    await keys.press("ArrowLeft")
     await person.tab_to(page.get_by_role("button", name="Edit this memory"))
     await keys.press("Enter")
     await expect(page.get_by_role("textbox", name="Memory")).to_be_focused()

@@ -9,7 +9,7 @@ const POLL_MS = 3000;
 const PATIENCE_MS = 10_000;
 // The same as on the command line, so that both show the same memories.
 export const DEFAULT_USER = "local";
-export const TABS = ["timeline", "state", "inbox", "memory"];
+export const TABS = ["timeline", "state", "inbox", "memory", "schedules"];
 const ENDINGS = { cancelled: "was cancelled", blocked: "was blocked", waiting: "is waiting" };
 
 export class App {

@@ -5,10 +5,11 @@ import { h, roving, setText, show } from "../parts/dom.js";
 import { icon } from "../parts/icons.js";
 import { inboxPanel } from "./inbox.js";
 import { memoryPanel } from "./memory.js";
+import { schedulesPanel } from "./schedules.js";
 import { statePanel } from "./state.js";
 import { timelinePanel } from "./timeline.js";
 
-const PANELS = { timeline: timelinePanel, state: statePanel, inbox: inboxPanel, memory: memoryPanel };
+const PANELS = { timeline: timelinePanel, state: statePanel, inbox: inboxPanel, memory: memoryPanel, schedules: schedulesPanel };
 
 export function detailsPanel(root, app) {
   const count = h("span.count");

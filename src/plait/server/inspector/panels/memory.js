@@ -1,51 +1,56 @@
-// What is remembered, by user and agent: to read, search, edit and delete.
+// What is remembered, by user and agent. Only the person changes whose memories are in view.
 
 import { Listing } from "../model/resource.js";
-import { attempt, button, dialog, empty, iconButton, listed, searchBox } from "../parts/controls.js";
+import { button, empty, listed, searchBox } from "../parts/controls.js";
 import { h, region, roving, rows, setText, show } from "../parts/dom.js";
-import { ago, clip } from "../parts/format.js";
 import { icon } from "../parts/icons.js";
-import { longText } from "../parts/tree.js";
+import { memoryRow } from "../parts/memory-row.js";
+
+// The server's limit.
+const MAX_MATCHES = 1000;
 
 const keyOf = (owner) => JSON.stringify([owner.user_id, owner.namespace]);
-const scopeOf = (owner) => ({ user: owner.user_id, agent: owner.agent_id });
+const userName = (user) => (user === null ? "Common to all users" : `User ${user}`);
+const placeName = (owner) => (owner.agent_id ? `private to ${owner.agent_id}` : `namespace ${owner.namespace}`);
 
 export function memoryPanel(root, app) {
-  const get = (route, query) => app.api.call("GET", ["memory", route], { query });
+  const get = (query) => app.api.call("GET", ["memory", "owners"], { query });
   // With many users, the open session's may be on no page that was read.
   const readOwners = async (query) => {
-    if (userFilter) return get("owners", { ...query, user: userFilter });
-    const [own, all] = await Promise.all([query.cursor ? null : get("owners", { user: app.session.user }), get("owners", query)]);
+    if (userFilter) return get({ ...query, q: userFilter });
+    const [own, all] = await Promise.all([query.cursor ? null : get({ user: app.session.user }), get(query)]);
     return { ...all, items: [...(own?.items ?? []), ...all.items] };
   };
-  const readEntries = (query) =>
-    get("entries", { ...query, ...scopeOf(owner), q: text || null, ...(owner.agent_id ? { include_shared: false } : { namespace: owner.namespace }) });
-  const [owners, entries] = [new Listing(readOwners, app.changed, 100), new Listing(readEntries, app.changed, 50)];
-  let owner, picked, readAt, entriesAt, user, userFilter = "", text = "";
+  const owners = new Listing(readOwners, app.changed, 100);
+  const shelf = memoryShelf(app, () => owners.refresh());
+  let owner, readAt, user, userFilter = "";
 
-  const [ownerList, entryList, blank] = [h("ul", { "aria-label": "Users and agents" }), h("ul.memories", { "aria-label": "Memories" }), h("div")];
+  const [ownerList, blank] = [h("ul", { "aria-label": "Users and agents" }), h("div")];
   const syncOwners = rows(ownerList, ownerRow, (row) => row.heading ?? keyOf(row));
-  const syncEntries = rows(entryList, (entry) => entryRow(entry, owner, app, () => Promise.all([owners.refresh(), entries.refresh()])), (entry) => entry.id);
-  const left = listed(owners, ownerList, (items) => syncOwners(withHeadings(items)), () => h("p.empty", {}, `Nothing is remembered for ${userFilter}.`));
-  const right = listed(entries, entryList, syncEntries, () => empty("search", "Nothing found", "No memory here matches that."));
-  const search = searchBox("Search memory", (typed) => ((text = typed), entries.reset()));
+  const noOwners = () => userFilter && h("p.empty", {}, `No user with memories has “${userFilter}” in their id.`);
+  const left = listed(owners, ownerList, (items) => syncOwners(withHeadings(withOwnerInView(items))), noOwners);
   const filter = searchBox("Filter by user", (typed) => ((userFilter = typed), owners.reset()));
   left.element.classList.add("owners");
   left.element.prepend(filter);
-  const shelf = h("div", {}, h("div.toolbar", {}, search), right.element);
-  const panes = h("div.panes", {}, left.element, shelf);
+  const panes = h("div.panes", {}, left.element, shelf.element);
   show(root, blank, panes);
   const settle = roving(ownerList, ".choice", (choice) => choice.click());
   const drawBlank = region(blank);
 
+  /** The server no longer lists an owner whose last entry is gone. */
+  function withOwnerInView(items) {
+    const isMissing = owner && owners.value && !userFilter && !items.some((one) => keyOf(one) === keyOf(owner));
+    return isMissing ? [{ ...owner, entries: owners.value.hasMore ? "" : 0 }, ...items] : items;
+  }
+
   function ownerRow(row) {
-    if (row.heading) return { element: h("li", {}, h("h3.clipped", {}, row.heading)) };
+    if (row.heading) return { element: h("li", {}, h("h3.clipped", { title: row.heading }, row.heading)) };
     const count = h("span.figure");
+    const attributes = { type: "button", title: `${userName(row.user_id)}, ${placeName(row)}`, onclick: () => ((owner = row), app.changed()) };
     const name = row.namespace.replace(/^agent-runtime:/, "");
-    const attributes = { type: "button", title: row.agent_id ? `Private to ${row.agent_id}` : `Namespace ${name}`, onclick: () => ((picked = keyOf(row)), app.changed()) };
     const choice = h("button.choice", attributes, icon(row.agent_id ? "agent" : "memory"), h("span.clipped", {}, name), count);
     const update = (now) => {
-      choice.ariaCurrent = keyOf(now) === keyOf(owner);
+      choice.ariaCurrent = Boolean(owner) && keyOf(now) === keyOf(owner);
       setText(count, String(now.entries));
     };
     return { element: h("li", {}, choice), update };
@@ -53,28 +58,90 @@ export function memoryPanel(root, app) {
 
   return () => {
     const hasMemory = app.about.value?.has_memory;
-    if (user !== app.session.user) [user, picked] = [app.session.user, null];
+    if (user !== app.session.user) [user, owner] = [app.session.user, undefined];
     if (hasMemory && readAt !== `${app.beat} ${user}`) {
       readAt = `${app.beat} ${user}`;
       owners.refresh();
     }
     const all = owners.value?.items ?? [];
-    const own = all.filter((one) => one.user_id === user);
-    // The owner in view stays when others turn up, or an open edit would be lost.
-    const usual = own.length ? own : all;
-    const chosen = all.find((one) => keyOf(one) === picked) ?? usual.find((one) => owner && keyOf(one) === keyOf(owner)) ?? usual[0];
-    const [moved, now] = [chosen && (!owner || keyOf(chosen) !== keyOf(owner)), `${chosen?.entries} ${text ? "" : app.beat}`];
-    owner = chosen ?? owner;
-    if (moved) entries.reset();
-    else if (chosen && now !== entriesAt) entries.refresh();
-    entriesAt = now;
-    const isEmpty = hasMemory === false || (owners.value !== null && !chosen && !userFilter);
-    [panes.hidden, shelf.hidden, filter.hidden] = [isEmpty, !chosen, !app.isOperator];
+    owner ??= all.find((one) => one.user_id === user);
+    const isEmpty = hasMemory === false || (owners.value?.items.length === 0 && !owner && !userFilter);
+    [panes.hidden, filter.hidden] = [isEmpty, !app.isOperator];
     drawBlank([isEmpty, hasMemory], () => isEmpty && nothing(hasMemory));
     left.render(userFilter);
-    right.render();
+    shelf.render(user, owner, owner && all.find((one) => keyOf(one) === keyOf(owner))?.entries);
     settle();
   };
+}
+
+/** One owner's entries, under that owner's name. */
+function memoryShelf(app, refreshOwners) {
+  let owner, readAt, text = "", shown = [], wantsLatest = false;
+  /** The edits that are not saved, by entry. They outlast a search, and a look at another owner. */
+  const drafts = new Map();
+  const deleted = new Set();
+  const read = (query) => {
+    const place = owner.agent_id ? { agent: owner.agent_id, include_shared: false } : { namespace: owner.namespace };
+    return app.api.call("GET", ["memory", "entries"], { query: { ...query, ...place, user: owner.user_id, q: text || null } });
+  };
+  const entries = new Listing(read, app.changed, 50);
+  const restart = () => ((shown = []), owner && entries.reset(), app.changed());
+
+  const heading = h("h3.clipped", { tabindex: -1 });
+  const latest = button("Show changes", () => ((wantsLatest = true), heading.focus(), app.changed()), { kind: "link" });
+  const list = h("ul.memories", { "aria-label": "Memories" });
+  const create = (entry) => memoryRow(entry, { app, agent: owner.agent_id, drafts, onDeleted });
+  const syncEntries = rows(list, create, (entry) => `${keyOf(owner)} ${entry.id}`);
+  const noEntries = () => (text ? empty("search", "Nothing found", "No memory here matches that.") : empty("memory", "No memories", "This list is empty."));
+  const right = listed(entries, list, sync, noEntries);
+  const limit = h("p.empty", {}, `These are the best ${MAX_MATCHES.toLocaleString("en")} matches. Add a word to find others.`);
+  right.element.prepend(list);
+  right.element.append(limit);
+  const searchBar = h("div.toolbar", {}, searchBox("Search memory", (typed) => ((text = typed), restart())));
+  const noOwner = empty("memory", "Nothing is remembered", "This user has no memories. Choose an owner from the list.");
+
+  function onDeleted(id, row) {
+    const neighbour = row.nextElementSibling ?? row.previousElementSibling;
+    (neighbour?.querySelector("textarea, footer button") ?? heading).focus();
+    deleted.add(id);
+    app.changed();
+    entries.refresh();
+    refreshOwners();
+  }
+
+  /** While the person is at work in the list, its rows keep their places, and only further pages are added. */
+  function sync(items) {
+    const current = items.filter(({ id }) => !deleted.has(id));
+    const byId = new Map(current.map((entry) => [entry.id, entry]));
+    const before = shown.filter(({ id }) => !deleted.has(id)).map((entry) => byId.get(entry.id) ?? entry);
+    const isInUse = list.matches(":hover, :focus-within") || right.element.scrollTop > 0 || before.some(({ id }) => drafts.has(id));
+    if (isInUse && !wantsLatest && before.length > 0) {
+      const known = new Set(before.map(({ id }) => id));
+      shown = [...before, ...current.slice(current.findLastIndex(({ id }) => known.has(id)) + 1)];
+    } else {
+      shown = [...before.filter(({ id }) => drafts.has(id) && !byId.has(id)), ...current];
+    }
+    wantsLatest = false;
+    latest.hidden = shown.length === current.length && shown.every((entry, index) => entry === current[index]);
+    syncEntries(shown);
+  }
+
+  function render(user, chosen, count) {
+    // A search may call an embedding model, so it is not repeated with each poll.
+    const now = text ? count : app.beat;
+    const moved = (chosen && keyOf(chosen)) !== (owner && keyOf(owner));
+    owner = chosen;
+    if (moved) restart();
+    else if (owner && now !== readAt) entries.refresh();
+    readAt = now;
+    heading.title = owner ? `${userName(owner.user_id)} · ${placeName(owner)}` : userName(user);
+    setText(heading, heading.title);
+    [searchBar.hidden, right.element.hidden, noOwner.hidden] = [!owner, !owner, Boolean(owner)];
+    if (owner) right.render(text);
+    else latest.hidden = true;
+    limit.hidden = !text || shown.length < MAX_MATCHES;
+  }
+  return { element: h("div", {}, h("div.toolbar.heading", {}, heading, latest), searchBar, right.element, noOwner), render };
 }
 
 function nothing(hasMemory) {
@@ -85,64 +152,7 @@ function nothing(hasMemory) {
 function withHeadings(owners) {
   const distinct = new Map(owners.map((owner) => [keyOf(owner), owner])).values();
   return [...Map.groupBy(distinct, (owner) => owner.user_id)].flatMap(([user, group]) => [
-    { heading: user === null ? "Common to all users" : `User ${user}` },
-    ...group,
+    { heading: userName(user) },
+    ...group.toSorted((a, b) => a.namespace.localeCompare(b.namespace)),
   ]);
-}
-
-function entryRow(entry, owner, app, refresh) {
-  const element = h("li.memory");
-  const draw = region(element);
-  const call = (method, body) => app.api.call(method, ["memory", "entries", entry.id], { query: { ...scopeOf(owner), user: entry.user_id }, body });
-  let editing = false;
-
-  function edit(on) {
-    editing = on;
-    update(entry);
-    element.querySelector(on ? "textarea" : "footer button").focus();
-  }
-
-  function editor() {
-    const [input, report] = [h("textarea", { rows: 4, required: true, dir: "auto", "aria-label": "Memory" }, entry.content), h("div")];
-    const save = async () => {
-      entry = await call("PATCH", { content: input.value });
-      await refresh();
-    };
-    const onsubmit = async (event) => {
-      event.preventDefault();
-      if (await attempt(event.target, report, save)) edit(false);
-    };
-    const actions = h("div.actions", {}, button("Save", null, { kind: "primary", type: "submit" }), button("Cancel", () => edit(false)));
-    return h("form", { onsubmit, onkeydown: ({ key }) => key === "Escape" && edit(false) }, input, report, actions);
-  }
-
-  function remove() {
-    const submit = () => call("DELETE").then(refresh);
-    dialog({ title: "Delete this memory for good?", text: clip(entry.content, 300), action: "Delete", kind: "danger", submit });
-  }
-
-  function view() {
-    const { title, content, tags, author, source, line, user_id, updated_at } = entry;
-    const isCommon = user_id === null && owner.user_id !== null;
-    const facts = [author && `by ${author}`, source && (line ? `${source}:${line}` : source), ago(Date.parse(updated_at) / 1000)];
-    return [
-      title && h("strong.text", {}, title),
-      longText(content),
-      h(
-        "footer",
-        {},
-        h("small.text", {}, facts.filter(Boolean).join(" · ")),
-        [...tags, isCommon && "common to all users"].filter(Boolean).map((tag) => h("span.chip", {}, tag)),
-        h("span.spacer"),
-        iconButton("edit", "Edit this memory", () => edit(true)),
-        iconButton("trash", "Delete this memory", remove),
-      ),
-    ];
-  }
-
-  function update(now) {
-    entry = now;
-    draw(editing || [entry.updated_at, entry.tags], editing ? editor : view);
-  }
-  return { element, update };
 }

@@ -1,91 +1,191 @@
 // A form for a JSON object, from its JSON Schema. What the schema doesn't spell out is edited as JSON.
 
-import { asText, isObject, parse, pretty, same } from "../model/json.js";
-import { field } from "./controls.js";
-import { h } from "./dom.js";
+import { asText, isObject, same } from "../model/json.js";
+import { emptyValue, hasFields, problemsIn, resolved } from "../model/schema.js";
+import { button, field, iconButton } from "./controls.js";
+import { h, newId } from "./dom.js";
+import { clip } from "./format.js";
+import { inputFor, jsonInput } from "./inputs.js";
 
-/** `{element, read}`. `read()` gives the object, or throws an error that names the field. */
+// Past these, a value is edited as JSON.
+const MAX_DEPTH = 4;
+const MAX_ITEMS = 50;
+const CONTROLS = "input, select, textarea";
+
+/**
+ * `{element, read, blame}`. `read()` gives the object, or marks the fields that are wrong and throws.
+ * With `{lenient: true}` it never throws: a wrong field is left out, or is given an empty value if it is required.
+ * `blame(text)` shows a server's error at the fields that it names, and gives the first of them.
+ */
 export function objectForm(schema, initial = {}, label = "Answer") {
-  const properties = Object.entries(schema?.properties ?? {});
-  if (!properties.length) return jsonEditor(label, initial);
-  const fields = properties.map(([name, declared]) => {
-    const property = resolved(declared, schema);
-    const required = schema.required?.includes(name) ?? false;
-    const given = Object.hasOwn(initial, name);
-    const { control, read } = input(property, given ? initial[name] : (property.default ?? undefined), required);
-    const untouched = snapshot(control);
-    return {
-      name,
-      element: field(required ? name : `${name} (optional)`, control, property.description),
-      read() {
-        if (snapshot(control) === untouched && (given || !required)) return given ? initial[name] : undefined;
-        try {
-          return read();
-        } catch (error) {
-          throw new Error(`${name} is not valid JSON: ${error.message}`);
-        }
-      },
-    };
-  });
-  return {
-    element: h("div.fields", {}, fields.map(({ element }) => element)),
-    read: () => ({ ...initial, ...Object.fromEntries(fields.map(({ name, read }) => [name, read()])) }),
-  };
+  if (!hasFields(schema)) return jsonEditor(label, initial);
+  const top = objectEditor(schema, initial, { root: schema, parents: [] });
+  const element = h("div.fields", {}, top.content);
+
+  function read({ lenient = false } = {}) {
+    clearComplaints(element);
+    const wrong = [];
+    const value = top.read(lenient ? null : wrong);
+    if (!wrong.length) return value;
+    reveal(wrong[0].element);
+    throw new Error(`Nothing was sent. Check ${wrong.map(({ name }) => name).join(", ")}.`);
+  }
+
+  function blame(text) {
+    const blamed = problemsIn(text).flatMap(({ path, message }) => {
+      // The answer to a tool's approval has the arguments under "args".
+      const found = deepest(top, path.split(".")) ?? deepest(top, path.replace(/^args\./, "").split("."));
+      if (found) complain(found.element, message);
+      return found?.element ?? [];
+    });
+    return blamed[0];
+  }
+  return { element, read, blame };
 }
 
 export function jsonEditor(label, initial, hint) {
-  const control = jsonArea(initial);
+  const input = jsonInput(initial);
   const read = () => {
-    let value;
-    try {
-      value = parse(control.value);
-    } catch (error) {
-      throw new Error(`${label} is not valid JSON: ${error.message}`);
-    }
+    const value = input.read();
     if (!isObject(value)) throw new Error(`${label} must be a JSON object, such as {"key": "value"}.`);
     return value;
   };
-  return { element: field(`${label} (JSON)`, control, hint), read };
+  return { element: field(`${label} (JSON)`, input.control, hint), read, blame: () => undefined };
 }
 
-const snapshot = (control) => (control.type === "checkbox" ? control.checked : control.value);
-
-function jsonArea(value, required) {
-  const text = value === undefined ? "" : pretty(value);
-  return h("textarea.code", { rows: Math.min(14, Math.max(2, text.split("\n").length)), spellcheck: "false", required }, text);
+/** Show under a field what is wrong with it, until it is edited. */
+export function complain(element, message) {
+  const note = h("small.complaint", { id: newId() }, message);
+  const control = element.querySelector(`:scope > :is(${CONTROLS})`) ?? element;
+  element.append(note);
+  control.ariaInvalid = "true";
+  control.setAttribute("aria-errormessage", note.id);
+  element.addEventListener("input", () => clearComplaints(element), { once: true });
 }
 
-/** A property without its reference, and without the `null` that an optional one also allows. */
-function resolved(property, root) {
-  const kinds = property?.anyOf?.filter((kind) => kind.type !== "null");
-  const plain = { ...(kinds?.length === 1 && kinds[0]), ...property };
-  return { ...root.$defs?.[plain.$ref?.replace("#/$defs/", "")], ...plain };
+export function clearComplaints(element) {
+  for (const note of element.querySelectorAll(".complaint")) {
+    for (const control of [note.parentElement, ...note.parentElement.children]) control.ariaInvalid = null;
+    note.remove();
+  }
 }
 
-function input(property, value, required) {
-  const choices = property.enum ?? ("const" in property ? [property.const] : null);
-  if (choices) {
-    const options = choices.map((choice, index) => h("option", { value: index, selected: same(choice, value) }, asText(choice)));
-    const control = h("select", { required }, value === undefined && h("option", { value: "" }), options);
-    return { control, read: () => choices[control.value] };
+/** Put the keyboard in a field, which may be folded away. */
+export function reveal(element) {
+  element.closest("details")?.setAttribute("open", "");
+  element.querySelector(`${CONTROLS}, button`)?.focus();
+}
+
+function deepest(editor, [name, ...rest]) {
+  const child = editor.child?.(name);
+  return child && (deepest(child, rest) ?? child);
+}
+
+const controlsOf = (element) => [...element.querySelectorAll(CONTROLS)];
+const typedIn = (element) => controlsOf(element).map((one) => (one.type === "checkbox" ? one.checked : [one.value, one.validity.badInput]));
+
+/** One property or item: its label, its editor and its means to say null. `read(wrong)` adds it to `wrong` if it is. */
+function member(name, declared, given, required, { root, parents }) {
+  const property = resolved(declared, root);
+  const value = given === undefined ? property.default : given;
+  const label = required ? name : `${name} (optional)`;
+  const hint = [property.description, "default" in property && `Default: ${clip(JSON.stringify(property.default), 80)}`].filter(Boolean).join(" · ");
+  const isDeep = parents.length >= MAX_DEPTH || (property.$ref && parents.includes(property.$ref));
+  const group = !isDeep && groupEditor(property, value ?? undefined, { root, parents: [...parents, property.$ref] });
+  const editor = group || inputFor(property, value ?? undefined);
+  const element = group ? h("fieldset.group", {}, h("legend", {}, label), hint && h("small", {}, hint), group.content) : field(label, editor.control, hint);
+  if (!group) editor.control.ariaRequired = required;
+  const isNull = property.nullable && nullBox(name, element, editor, value === null);
+  const untouched = typedIn(element);
+
+  function typed(wrong) {
+    if (same(typedIn(element), untouched) && (given !== undefined || !required)) return given;
+    if (isNull?.checked) return null;
+    const now = editor.read(wrong);
+    if (required && (now === undefined || (now === "" && given === undefined))) throw new Error("This is required.");
+    return now;
   }
-  if (property.type === "boolean") {
-    const control = h("input", { type: "checkbox", checked: value === true });
-    return { control, read: () => control.checked };
+
+  function read(wrong) {
+    try {
+      return typed(wrong);
+    } catch (error) {
+      if (!wrong) return required ? emptyValue(property) : undefined;
+      complain(element, error.message);
+      wrong.push({ name, element });
+    }
   }
-  if (property.type === "string") {
-    const text = value ?? "";
-    const control = text.length > 60 || text.includes("\n") ? h("textarea", { rows: 3 }, text) : h("input", { value: text });
-    control.required = required && value === undefined;
-    return { control, read: () => control.value };
-  }
-  if (property.type === "integer" || property.type === "number") {
-    const step = property.type === "integer" ? 1 : "any";
-    const bounds = { min: property.minimum, max: property.maximum };
-    const control = h("input", { type: "number", step, required, ...bounds, value: value == null ? "" : asText(value) });
-    const read = () => (/^-?[1-9]\d*$/.test(control.value) ? parse(control.value) : control.valueAsNumber);
-    return { control, read: () => (control.value === "" ? undefined : read()) };
-  }
-  const control = jsonArea(value, required);
-  return { control, read: () => (control.value.trim() ? parse(control.value) : undefined) };
+  return { name, element, read, child: editor.child };
+}
+
+/** A box that says that a value is null. Emptying the value ticks it, and typing clears it. */
+function nullBox(name, element, { control, content }, checked) {
+  const box = h("input", { type: "checkbox", checked, "aria-label": `Send null for ${name}` });
+  const label = h("label.null", {}, box, "null");
+  const mirror = () => (control ?? content).classList.toggle("nulled", box.checked);
+  box.addEventListener("change", mirror);
+  control?.addEventListener("input", () => {
+    box.checked = control.value === "" && !control.validity.badInput;
+    mirror();
+  });
+  (control ?? content).before(label);
+  mirror();
+  return box;
+}
+
+/** `{content, read, child}` for a value that has several controls, or nothing if it has one. */
+function groupEditor(property, value, place) {
+  if (hasFields(property) && (value === undefined || isObject(value))) return objectEditor(property, value ?? {}, place);
+  if (property.type !== "array" || property.prefixItems || !isObject(property.items)) return undefined;
+  const items = value ?? [];
+  if (!Array.isArray(items) || items.length > MAX_ITEMS) return undefined;
+  const { choices, type } = resolved(property.items, place.root);
+  const areChoices = choices && choices.filter((choice) => items.some((item) => same(item, choice))).length === items.length;
+  if (areChoices) return choicesEditor(choices, items);
+  return type || choices ? listEditor(property.items, items, place) : undefined;
+}
+
+function objectEditor({ properties, required }, value, place) {
+  const members = Object.entries(properties).map(([name, declared]) =>
+    member(name, declared, Object.hasOwn(value, name) ? value[name] : undefined, required?.includes(name) ?? false, place),
+  );
+  return {
+    content: h("div.fields", {}, members.map(({ element }) => element)),
+    read: (wrong) => ({ ...value, ...Object.fromEntries(members.map(({ name, read }) => [name, read(wrong)])) }),
+    child: (name) => members.find((one) => one.name === name),
+  };
+}
+
+function choicesEditor(choices, items) {
+  const indexes = items.map((item) => choices.findIndex((choice) => same(choice, item)));
+  const boxes = choices.map((_, index) => h("input", { type: "checkbox", checked: indexes.includes(index) }));
+  return {
+    content: h("div.choices", {}, boxes.map((box, index) => h("label", {}, box, asText(choices[index])))),
+    // What was chosen before keeps its order.
+    read: () => [...new Set([...indexes, ...boxes.keys()])].filter((index) => boxes[index].checked).map((index) => choices[index]),
+  };
+}
+
+function listEditor(declared, items, place) {
+  const [members, list] = [new Set(), h("div.fields")];
+  let made = 0;
+  const add = (item) => {
+    const one = member(`item ${++made}`, declared, item, true, place);
+    const remove = () => {
+      members.delete(one);
+      row.remove();
+      more.focus();
+    };
+    const row = h("div.list-item", {}, one.element, iconButton("minus", `Remove ${one.name}`, remove));
+    members.add(one);
+    list.append(row);
+    return one.element;
+  };
+  const more = button("Add an item", () => reveal(add(undefined)), { glyph: "plus", kind: "link" });
+  for (const item of items) add(item);
+  return {
+    content: h("div", {}, list, more),
+    read: (wrong) => [...members].map((one) => one.read(wrong)),
+    child: (index) => [...members][index],
+  };
 }

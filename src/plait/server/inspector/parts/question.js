@@ -1,16 +1,17 @@
 // A question that a run waits on, with the means to answer it. The chat and the inbox both show it.
 
-import { asText, isBranch, same } from "../model/json.js";
-import { attempt, button, field } from "./controls.js";
-import { h, newId } from "./dom.js";
-import { objectForm } from "./form.js";
+import { asText, changes, isBranch, isObject, same } from "../model/json.js";
+import { attempt, button, field, problem } from "./controls.js";
+import { h, newId, show } from "./dom.js";
+import { objectForm, reveal } from "./form.js";
 import { localTime } from "./format.js";
 import { icon } from "./icons.js";
 import { longText, tree } from "./tree.js";
 
 const VERBS = new Map([["approved", "Approve"], ["rejected", "Reject"]]);
+const REJECTION = /^(reject(ed)?|deny|denied|declined?)$/i;
 
-/** The payload's parts: a title, the options, a tool's arguments, and the rest. */
+/** The payload's parts: a title, the options, a tool's arguments, an earlier answer that was refused with its `error`, and the rest. */
 export function readPayload({ payload, node_id, response_schema }) {
   const rest = { ...payload };
   const take = (key, fits) => {
@@ -24,7 +25,9 @@ export function readPayload({ payload, node_id, response_schema }) {
   const options = take("options", (value) => Array.isArray(value) && value.length > 0 && !value.some(isBranch));
   const isToolCall = options && isText(rest.tool) && isBranch(rest.args) && response_schema?.properties?.args;
   const args = isToolCall ? take("tool", isText) && take("args", isBranch) : undefined;
-  return { title, options, args, rest };
+  const refused = take("refused_answer", isObject);
+  const error = refused && take("error", isText);
+  return { title, options, args, refused, error, rest };
 }
 
 export function facts(values) {
@@ -42,10 +45,10 @@ function deadline({ expires_at, default: answer }) {
 }
 
 /** `{element, read}`, with which an operator says who answers. */
-function approverFields(approvers) {
+function approverFields(approvers, by) {
   const roles = approvers.filter((name) => name.startsWith("role:")).map((name) => name.slice("role:".length));
-  const user = h("input", { spellcheck: "false" });
-  const role = roles.length > 0 && h("select", {}, roles.map((name) => h("option", { value: name }, name)));
+  const user = h("input", { spellcheck: "false", value: by?.user_id });
+  const role = roles.length > 0 && h("select", {}, roles.map((name) => h("option", { value: name, selected: by?.roles.includes(name) }, name)));
   const read = () => {
     if (!user.value.trim()) throw new Error("Give the user id of the person who answers.");
     return { user_id: user.value.trim(), roles: role ? [role.value] : [] };
@@ -53,49 +56,102 @@ function approverFields(approvers) {
   return { element: h("div.fields", {}, field("Answer as", user, "A user id"), role && field("With the role", role)), read };
 }
 
-/** `send(answer, by)` gives the answer to the server. `origin` says where the question is from. */
-export function questionCard(interrupt, send, { origin, isOperator }) {
-  const { title, options, args, rest } = readPayload(interrupt);
-  const schema = interrupt.response_schema;
+/** `send(answer, by)` gives the answer to the server. `origin` says where the question is from, and `by` who answered before. */
+export function questionCard(interrupt, send, { origin, isOperator, by }) {
+  const payload = readPayload(interrupt);
+  const { title, options, args, error, rest } = payload;
+  const { approvers, response_schema: schema } = interrupt;
   const report = h("div");
   const heading = h("h3", { id: newId(), dir: "auto" }, title);
-  const card = h("form.question", { "aria-labelledby": heading.id, onsubmit: (event) => event.preventDefault() });
-  const { approvers } = interrupt;
-  const who = approvers && isOperator ? approverFields(approvers) : undefined;
+  const card = h("form.question", { "aria-labelledby": heading.id, novalidate: true, tabindex: -1, onsubmit: (event) => event.preventDefault() });
+  const who = approvers && isOperator ? approverFields(approvers, by) : undefined;
   const named = approvers && [h("small", {}, `Only ${approvers.join(", ")} may answer.`), who?.element];
-  const submit = (read) => attempt(card, report, () => send(read(), who?.read()));
+  const blame = (text) => forms.map((form) => form.blame(text)).find(Boolean);
 
-  let inputs, actions;
+  const submit = (read) =>
+    attempt(card, report, async () => {
+      const answer = read();
+      try {
+        await send(answer, who?.read());
+      } catch (refusal) {
+        const blamed = blame(refusal.message);
+        if (blamed) reveal(blamed);
+        throw refusal;
+      }
+      if (!card.dataset.outcome) settleCard(card, interrupt, { status: "sent", answer });
+    });
+
   // A schema with no place for "status" asks for something other than a choice.
-  if (options && (!schema?.properties || "status" in schema.properties)) {
-    const { status, args: argsSchema, ...others } = schema?.properties ?? {};
-    const properties = args || !argsSchema ? others : { ...others, args: argsSchema };
-    const extras = Object.keys(properties).length > 0 && objectForm({ ...schema, properties });
-    const edited = args && Object.keys(args).length > 0 && objectForm(argsSchema, args, "Arguments");
-    const forms = [edited, extras].filter(Boolean).map((form) => form.element);
-    inputs = args ? h("details.more", {}, h("summary", {}, edited ? "Edit the call or add a note" : "Add a note"), forms) : forms;
-    const choose = (option) => {
-      const runs = !args || option === "approved";
-      if (runs && !card.reportValidity()) return;
-      submit(() => {
-        const given = runs && edited ? edited.read() : args;
-        return { ...(extras && extras.read()), status: option, ...(!same(given, args) && { args: given }) };
-      });
-    };
-    // The second half of a double click may land on the next question.
-    actions = options.map((option, index) =>
-      button(VERBS.get(option) ?? asText(option), ({ detail }) => detail < 2 && choose(option), { kind: index === 0 && "primary" }),
-    );
-    // A closed field can't show what is wrong with it.
-    card.addEventListener("invalid", () => card.querySelector("details.more")?.setAttribute("open", ""), true);
-  } else {
-    const form = objectForm(schema);
-    inputs = [options && facts({ options }), form.element];
-    actions = button("Send answer", null, { kind: "primary", type: "submit" });
-    card.addEventListener("submit", () => submit(form.read));
+  const isChoice = options && (!schema?.properties || "status" in schema.properties);
+  const { forms, inputs, actions } = (isChoice ? choiceInputs : formInputs)(schema, payload, submit, card);
+  if (error) {
+    show(report, problem(`The last answer was not taken. ${error}`));
+    blame(error);
   }
-
   const header = h("header", {}, icon("waiting"), heading, origin ?? h("span.origin", {}, interrupt.node_id));
   card.append(header, h("div.body", {}, args && facts(args), facts(rest), inputs, named, report, h("div.actions", {}, actions), deadline(interrupt)));
   return card;
+}
+
+function formInputs(schema, { options, refused }, submit, card) {
+  const form = objectForm(schema, refused);
+  card.addEventListener("submit", () => submit(form.read));
+  const actions = button("Send answer", null, { kind: "primary", type: "submit" });
+  return { forms: [form], inputs: [options && facts({ options }), form.element], actions };
+}
+
+function choiceInputs(schema, { options, args, refused }, submit) {
+  const { status, args: argsSchema, ...others } = schema?.properties ?? {};
+  const properties = args || !argsSchema ? others : { ...others, args: argsSchema };
+  const { args: refusedArgs, ...refusedOthers } = refused ?? {};
+  const extras = Object.keys(properties).length > 0 && objectForm({ ...schema, properties }, args ? refusedOthers : refused);
+  const hasArgs = args && Object.keys({ ...args, ...argsSchema.properties }).length > 0;
+  const edited = hasArgs && objectForm(argsSchema, refusedArgs ?? args, "Arguments");
+  const forms = [edited, extras].filter(Boolean);
+  const elements = forms.map((form) => form.element);
+  const summary = h("summary", {}, edited ? "Edit the call or add a note" : "Add a note");
+
+  function read(option) {
+    const rejects = REJECTION.test(option);
+    const given = edited && !rejects ? edited.read() : args;
+    return { ...(extras && extras.read({ lenient: rejects })), status: option, ...(!same(given, args) && { args: given }) };
+  }
+  // The second half of a double click may land on the next question.
+  const actions = options.map((option, index) =>
+    button(VERBS.get(option) ?? asText(option), ({ detail }) => detail < 2 && submit(() => read(option)), { kind: index === 0 && "primary" }),
+  );
+  return { forms, inputs: args ? h("details.more", { open: Boolean(refused) }, summary, elements) : elements, actions };
+}
+
+/**
+ * Make an open card say what became of its question. It keeps its height, so that no other card moves under the pointer.
+ * `status` is one of the server's, "sent" until the server has said, or "closed" if it can't.
+ */
+export function settleCard(card, interrupt, outcome) {
+  const { options, args, rest } = readPayload(interrupt);
+  const { status, args: editedArgs, ...others } = outcome.answer ?? {};
+  const isChoice = options?.includes(status);
+  const edits = args && isObject(editedArgs) && changes(args, editedArgs).map(({ path, after }) => [`${path}, as edited`, after ?? null]);
+  const given = isChoice && args ? { ...Object.fromEntries(edits || []), ...others } : { ...outcome.answer, ...(isChoice && { status: undefined }) };
+  const hadFocus = card.contains(document.activeElement);
+  if (card.offsetHeight && !card.dataset.outcome) card.style.height = `${card.getBoundingClientRect().height}px`;
+  card.dataset.outcome = outcome.status;
+  card.querySelector("header > .icon").replaceWith(icon(outcome.answer ? "done" : "stopped"));
+  show(
+    card.querySelector(".body"),
+    h("p.verdict", { dir: "auto" }, verdict(outcome, isChoice && asText(status))),
+    args && facts(args),
+    facts(rest),
+    facts(Object.fromEntries(Object.entries(given).filter(([, value]) => value !== undefined))),
+  );
+  if (hadFocus) card.focus({ preventScroll: true });
+}
+
+function verdict({ status, answered_by, answered_at }, option) {
+  const choice = option ? `: ${option}` : "";
+  if (status === "sent") return h("strong", {}, `Your answer was sent${choice}`);
+  if (status === "withdrawn") return h("strong", {}, "Withdrawn, with no answer");
+  if (status === "closed") return h("strong", {}, "No longer open");
+  const how = status === "expired" ? "Nobody answered in time. The default counts" : answered_by ? `Answered by ${answered_by}` : "Answered";
+  return [h("strong", {}, how + choice), answered_at && h("small", {}, localTime(answered_at))];
 }
