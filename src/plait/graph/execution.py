@@ -92,7 +92,7 @@ class NodeExecution:
         return self._command(done)
 
     def _past_last_step(self) -> LimitExceeded:
-        """Parallel nodes share one error, since LangGraph may report that of any one."""
+        """Parallel nodes share one error, since that of any one may be reported."""
         graph = self.graph
         error = graph.step_limit_error = graph.step_limit_error or LimitExceeded(
             f"The run reached max_steps={graph.run.settings.limits.max_steps} before node "
@@ -272,8 +272,6 @@ class NodeExecution:
     def _command(self, done: NodeResult) -> Command[Any]:
         graph, checkpoints = self.graph, self.graph.checkpoints
         if done.stage == "parent":
-            # The graph ends here, so a tool that another node is running must be let finish.
-            graph.note_failure()
             return Command(graph=Command.PARENT, update=as_update(done.writes), goto=done.goto)
         checkpoints.note_finished(done.node)
         if done.goto or done.routed is not None:
@@ -284,10 +282,8 @@ class NodeExecution:
                     checkpoints.carry(key, value)
         # Checked again: the graph may have changed since this was stored.
         goto = done.goto and targets(done.node, done.goto, graph.plan.nodes)
-        command: Command[Any] = Command(update=graph.channel_writes(done), goto=goto)
-        if done.stage == "diverted" and self.spec.error_handler:
-            raise Diverted(command)
-        return command
+        kind = Diverted if done.stage == "diverted" and self.spec.error_handler else Command
+        return kind(update=graph.channel_writes(done), goto=goto)
 
     def _discard_provisional(self) -> None:
         for path, key in self.scope.attempt.provisional:

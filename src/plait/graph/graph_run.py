@@ -52,7 +52,7 @@ class GraphRun:
         # Each graph has its own, so that a node never waits for the nodes that it is nested in.
         self.slots = asyncio.Semaphore(most) if (most := run.settings.limits.max_parallel) else None
         self._given_extras: dict[str, Any] = {}
-        self._paused = self._failed = False
+        self._paused = False
         self._first_failure: NodeFailed | None = None
         self._sent_answers: Counter[tuple[int, str]] = Counter()
 
@@ -81,9 +81,9 @@ class GraphRun:
     def note_pause(self) -> None:
         self._paused = True
 
-    def note_failure(self, failure: NodeFailed | None = None) -> bool:
+    def note_failure(self, failure: NodeFailed) -> bool:
         """Return whether this is the graph's first failure, which is the one that it reports."""
-        self._failed, self._first_failure = True, self._first_failure or failure
+        self._first_failure = self._first_failure or failure
         return self._first_failure is failure
 
     def note_sent_answer(self, done: NodeResult) -> None:
@@ -98,7 +98,7 @@ class GraphRun:
                 )
 
     def is_failing(self) -> bool:
-        return self._failed or bool(self.parent and self.parent.attempt.is_failing())
+        return self._first_failure is not None or bool(self.parent and self.parent.attempt.is_failing())
 
     @property
     def is_paused(self) -> bool:
@@ -118,7 +118,7 @@ class GraphRun:
                 reroute(self.checkpoints, self.plan, chosen)
             await engine.run(self, max_steps, self.run.control)
         except NodeFailed as error:
-            # Of nodes that fail at the same moment, LangGraph raises the error of any one.
+            # Of nodes that fail at the same moment, the engine may raise the error of any one.
             raise self._first_failure or error from None
         except InvalidUpdateError as error:
             raise self._conflict() or error from None
@@ -210,7 +210,7 @@ class GraphRun:
 
 
 async def stop_tasks(running: Collection[asyncio.Task[Any] | None], run: Run) -> None:
-    """Wait for a graph's nodes to stop. LangGraph gives that up if it is cancelled twice, as a nested graph is."""
+    """Wait for a graph's nodes to stop. The engine gives that up if it is cancelled twice, as a nested graph is."""
     deadline = time.monotonic() + GRACE_SECONDS + 1
     while (tasks := list(filter(None, running))) and time.monotonic() < deadline:
         for task in tasks:

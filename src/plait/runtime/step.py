@@ -215,7 +215,7 @@ async def _finish_despite_cancel(effect: Awaitable[None], scope: Scope) -> None:
         while scope.attempt.is_failing() and not (
             task.done() or scope.run.is_stopping or time.monotonic() > deadline
         ):
-            # LangGraph cancels a failed node's siblings more than once.
+            # A failed node's siblings may be cancelled more than once.
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([task], timeout=0.05)
         task.cancel()

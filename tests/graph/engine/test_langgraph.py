@@ -4,23 +4,29 @@ These run LangGraph alone, so after an upgrade the name of a failing test says w
 """
 
 import asyncio
+import inspect
 import operator
+import pkgutil
 from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.runnables import RunnableLambda
 from langchain_core.runnables.config import var_child_runnable_config
+from langgraph._internal import _constants as constants
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import ERROR
 from langgraph.constants import START
-from langgraph.errors import GraphDrained, GraphInterrupt, NodeError, NodeTimeoutError, ParentCommand
+from langgraph.errors import GraphDrained, GraphInterrupt, NodeTimeoutError, ParentCommand
 from langgraph.graph import StateGraph
 from langgraph.runtime import RunControl, get_runtime
 from langgraph.types import Command, Send
 
 from plait.graph.engine.checkpoints import _LANGGRAPH_FORMAT, BEFORE_START
+from plait.graph.engine.functional import CALL, PUSH, RETURN
+from plait.graph.engine.interrupts import SEND
+from plait.graph.engine.pregel import PULL
 from plait.graph.engine.sends import Timed
 from plait.sessions.head import is_state_key
 from plait.sessions.records import JOIN, SENDS, TRIGGER
@@ -175,10 +181,6 @@ async def test_own_keys_of_the_config_reach_the_checkpointer():
     assert [config.get("__own") for config in graph.checkpointer.configs] == [1] * 4
 
 
-async def test_recursion_limit_of_two_more_than_the_steps_lets_them_all_run():
-    assert await run(build(*LINE), THREAD | {"recursion_limit": 4}) == ["a", "b"]
-
-
 async def test_compiled_node_can_be_replaced_and_its_flat_writers_apply_a_command():
     graph = build(*LINE)
     writers = graph.nodes["a"].flat_writers
@@ -189,6 +191,43 @@ async def test_compiled_node_can_be_replaced_and_its_flat_writers_apply_a_comman
 
     graph.nodes["a"].node = RunnableLambda(replacement)
     assert await run(graph) == ["replaced", "b"]
+
+
+def test_first_writer_of_a_node_applies_its_command_and_the_others_follow_its_edges():
+    first, edge = build(*LINE).nodes["a"].writers
+    written = []
+    config = {"configurable": {SEND: written.append}}
+    for writer in first, edge:
+        writer.invoke(Command(update=[("log", ["x"])], goto="c"), config)
+    assert written == [[("log", ["x"]), (f"{TRIGGER}c", None)], [(f"{TRIGGER}b", None)]]
+
+
+@pytest.mark.parametrize(
+    ("function", "positional", "named"),
+    [
+        ("_algo.apply_writes", "checkpoint channels tasks get_next_version trigger_to_nodes", ""),
+        (
+            "_algo.prepare_single_task",
+            "task_path",
+            "task_id_checksum checkpoint checkpoint_id_bytes checkpoint_null_version pending_writes processes "
+            "channels managed config step stop for_execution checkpointer",
+        ),
+        ("_algo.PregelTaskWrites", "path name writes triggers", ""),
+        ("_algo.Call", "func input", "retry_policy cache_policy callbacks timeout"),
+        ("_checkpoint.channels_from_checkpoint", "specs checkpoint", ""),
+        ("_checkpoint.create_checkpoint", "checkpoint channels step", "updated_channels"),
+        ("_retry.arun_with_retry", "task retry_policy", ""),
+    ],
+)
+def test_private_functions_take_what_the_loop_gives_them(function, positional, named):
+    signature = inspect.signature(pkgutil.resolve_name(f"langgraph.pregel.{function}"))
+    bound = signature.bind(*positional.split(), **{name: name for name in named.split()})
+    assert all(name == given for name, given in bound.arguments.items())
+
+
+def test_paths_calls_and_results_have_the_names_that_the_loop_uses():
+    theirs = constants.PULL, constants.PUSH, constants.CONFIG_KEY_CALL, constants.RETURN
+    assert theirs == (PULL, PUSH, CALL, RETURN)
 
 
 async def test_runtime_is_found_through_the_config_variable_and_names_the_task():
@@ -269,22 +308,6 @@ async def test_failure_is_saved_as_a_write_with_a_fixed_index():
         await run(graph := build((START, "a"), a=fail))
     assert any(ERROR in writes for writes in graph.checkpointer.task_writes.values())
     assert WRITES_IDX_MAP[ERROR] < 0
-
-
-async def test_handled_node_follows_none_of_its_edges_and_its_handlers_command_goes_on():
-    async def handler(state, error: NodeError):
-        return Command(update={"log": [error.node, type(error.error).__name__]}, goto="c")
-
-    graph = build(*LINE, a=fail, c=lambda state: {"log": ["c"]}, options={"a": {"error_handler": handler}})
-    assert await run(graph) == ["a", "ConnectionError", "c"]
-
-
-async def test_new_error_from_a_handler_fails_the_run():
-    async def handler(state, error: NodeError):
-        raise KeyError(error.node)
-
-    with pytest.raises(KeyError):
-        await run(build(*LINE, a=fail, options={"a": {"error_handler": handler}}))
 
 
 async def test_command_for_the_parent_leaves_an_outermost_graph_as_an_exception():

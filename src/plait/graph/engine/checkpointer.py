@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -14,9 +14,8 @@ from langgraph.checkpoint.base import (
 )
 
 from plait.errors import InvalidArgument
-from plait.graph.engine.checkpoints import Checkpoints
+from plait.graph.engine.checkpoints import Checkpoints, for_langgraph
 from plait.graph.engine.sends import hide_timeouts
-from plait.sessions.head import is_state_key
 from plait.sessions.leases import Leases
 from plait.sessions.records import SENDS, Record
 from plait.storage.base import SessionKey
@@ -25,8 +24,6 @@ from plait.storage.base import SessionKey
 CHECKPOINTS = "__plait_checkpoints"
 # What a run gives LangGraph as its `thread_id`.
 RUN = "__plait_run"
-
-_CHECKPOINT_KEYS = Checkpoint.__annotations__.keys() - {"channel_values"}
 
 
 class Checkpointer(BaseCheckpointSaver[int]):
@@ -114,14 +111,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
         async with self._checkpoints(config) as checkpoints:
             if parent:
                 await checkpoints.load(parent)
-            ran = checkpoints.has_finished_nodes
-            checkpoints.save(checkpoint, metadata, new_versions, parent)
-            writer = checkpoints.writer
-            if not ran or all(map(is_state_key, checkpoint.get("updated_channels") or ())):
-                # No node has run yet, or none follows, so this checkpoint can share the next commit.
-                writer.commit_after_linger()
-            else:
-                await writer.commit_checkpoint()
+            await checkpoints.advance(checkpoint, metadata, new_versions, parent)
             return config_at(config, checkpoints.namespace, checkpoint["id"])
 
     async def aput_writes(
@@ -157,16 +147,13 @@ def config_at(config: RunnableConfig, namespace: str, checkpoint_id: str) -> Run
 def _as_tuple(
     config: RunnableConfig, checkpoints: Checkpoints, record: Record, values: dict[str, Any]
 ) -> CheckpointTuple:
-    checkpoint = {key: record[key] for key in _CHECKPOINT_KEYS if key in record}
-    # LangGraph changes these in place.
-    checkpoint["channel_values"] = dict(values)
+    checkpoint = for_langgraph(record, values)
     if values.get(SENDS):
         checkpoint["channel_values"][SENDS] = hide_timeouts(values[SENDS])
-    checkpoint["channel_versions"] = dict(record["channel_versions"])
     namespace = record["namespace"]
     return CheckpointTuple(
         config=config_at(config, namespace, record["id"]),
-        checkpoint=cast(Checkpoint, checkpoint),
+        checkpoint=checkpoint,
         metadata=record["metadata"],
         parent_config=config_at(config, namespace, record["parent"]) if record["parent"] else None,
         pending_writes=[

@@ -8,7 +8,7 @@ graph's checkpoints are the session's history. A nested graph keeps its latest o
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.base.id import uuid6
@@ -20,7 +20,7 @@ from plait.errors import StateError
 from plait.graph.engine.sends import restore_timeouts
 from plait.sessions.blobs import Tag, Tree, pack, unpack
 from plait.sessions.codec import Codec
-from plait.sessions.head import state_only
+from plait.sessions.head import is_state_key, state_only
 from plait.sessions.records import SENDS, VERSION, Record, record_name, stored_records
 from plait.sessions.values import Chunked, Values
 from plait.sessions.writer import SessionWriter
@@ -28,10 +28,18 @@ from plait.sessions.writer import SessionWriter
 NESTED = "checkpoint"
 BEFORE_START = -1
 _LANGGRAPH_FORMAT = 4
+_CHECKPOINT_KEYS = Checkpoint.__annotations__.keys() - {"channel_values"}
 
 
 def nested_record(tree: Tree) -> Record:
     return {**unpack(tree["header"]), "values": tree["values"]}
+
+
+def for_langgraph(record: Record, values: dict[str, Any]) -> Checkpoint:
+    """A record and its channels' values as a checkpoint, which LangGraph may change in place."""
+    checkpoint = {key: record[key] for key in _CHECKPOINT_KEYS if key in record}
+    copies = {"channel_values": dict(values), "channel_versions": dict(record["channel_versions"])}
+    return cast(Checkpoint, checkpoint | copies)
 
 
 class Checkpoints:
@@ -60,7 +68,6 @@ class Checkpoints:
         # Each node's targets, marked if a router chose them, under the order of the node's writes.
         self._targets: dict[tuple[int, str], list[tuple[str | Send, bool]]] = {}
         self._carried: dict[str, Any] = {}
-        self._errors: list[BaseException] = []
 
     @property
     def state(self) -> dict[str, Any]:
@@ -165,10 +172,6 @@ class Checkpoints:
         del record["edited"]
         self.writer.put(record_name(record["number"]), pack(record))
 
-    @property
-    def has_finished_nodes(self) -> bool:
-        return bool(self._ran)
-
     def note_finished(self, node: str) -> None:
         self._ran.add(node)
 
@@ -190,12 +193,25 @@ class Checkpoints:
     def needs_writes(self, task_id: str) -> bool:
         return task_id not in self._journaled_tasks
 
-    def keep_alive(self, error: BaseException) -> None:
-        self._errors.append(error)
-
     def carry(self, key: str, value: Any) -> None:
         """Have the next checkpoint hold a key for which the graph has no channel."""
         self._carried[key] = value
+
+    async def advance(
+        self,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        changed: Collection[str],
+        parent: str | None,
+    ) -> None:
+        """Go to a new checkpoint, in which the `changed` channels have new values, and commit it."""
+        ran = bool(self._ran)
+        self.save(checkpoint, metadata, changed, parent)
+        if not ran or all(map(is_state_key, checkpoint.get("updated_channels") or ())):
+            # No node has run yet, or none follows, so this checkpoint can share the next commit.
+            self.writer.commit_after_linger()
+        else:
+            await self.writer.commit_checkpoint()
 
     def save(
         self,

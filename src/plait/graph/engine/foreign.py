@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, UntrackedValue
 from langgraph.checkpoint.serde.types import RESUME
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER, START
@@ -18,7 +19,6 @@ from plait.errors import GraphError
 from plait.events import new_id
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.engine.interrupts import SEND, Answers
-from plait.graph.engine.pregel import run_from_checkpoint
 from plait.graph.engine.sends import Timed
 from plait.graph.engine.subgraphs import SubgraphCheckpointer
 from plait.graph.plan import GraphChanged
@@ -94,7 +94,15 @@ class ForeignGraph:
         answers, checkpointer = Answers(), SubgraphCheckpointer(host.checkpoints)
         settings = {"thread_id": thread_id, _HOST: (host, answers), CONFIG_KEY_CHECKPOINTER: checkpointer}
         config = {"configurable": settings | answers.for_graph(), "recursion_limit": max_steps}
-        await run_from_checkpoint(self._pregel, config, context, control)
+        # Without this, LangGraph would take the graph for a subgraph of whatever node it is run from.
+        outer = var_child_runnable_config.set(None)
+        try:
+            async for _ in self._pregel.astream(
+                None, config, context=context, stream_mode=[], durability="sync", control=control
+            ):
+                pass
+        finally:
+            var_child_runnable_config.reset(outer)
 
     def check_resumable(self, record: Record, codec: Codec) -> None:
         """Raise `GraphChanged` if a checkpoint waits on a node or a join that the graph lacks."""

@@ -1,4 +1,4 @@
-"""A `Send`'s timeout, kept from LangGraph, which would apply it outside the node's retries and error handler."""
+"""A `Send`'s timeout, kept from LangGraph's own loop, which would apply it outside the node's step."""
 
 from typing import Any, NamedTuple
 
