@@ -10,6 +10,7 @@ from typing import Annotated
 from zoneinfo import ZoneInfo
 
 import pytest
+import sqlalchemy as sql
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -71,6 +72,21 @@ async def test_next_node_gets_what_a_restart_would_give_it():
 
     await App(chain(write, read, schema=Holdings)).send()
     assert seen == [dict]
+
+
+async def test_row_from_sqlalchemy_is_stored_with_plain_text_for_keys():
+    table = sql.Table("orders", sql.MetaData(), sql.Column("number", sql.Integer))
+    engine = sql.create_engine("sqlite://")
+    with engine.begin() as connection:
+        table.create(connection)
+        row = dict(connection.execute(table.insert().values(number=7).returning(table)).mappings().one())
+    engine.dispose()
+    assert [type(key) for key in row] != [str]
+
+    app = storing(row)
+    await app.send()
+    again = (await app.state())["value"]
+    assert (again, [type(key) for key in again]) == ({"number": 7}, [str])
 
 
 @dataclass

@@ -165,8 +165,8 @@ class Codec:
         if kind in _PLAIN_MAPPINGS:
             for key in value:
                 if not (type(key) is str and key.isascii() and len(key) <= _LONG_TEXT):
-                    pairs = ([Tag.TUPLE, encode(k, depth), encode(v, depth)] for k, v in value.items())
-                    return [Tag.PAIRS, *pairs]
+                    pairs = ((_plain_key(k), v) for k, v in value.items())
+                    return [Tag.PAIRS, *([Tag.TUPLE, encode(k, depth), encode(v, depth)] for k, v in pairs)]
             return {key: encode(item, depth) for key, item in value.items()}
         if (tag := _COLLECTIONS.get(kind)) is not None:
             items = [encode(item, depth) for item in value]
@@ -200,7 +200,10 @@ class Codec:
                 raise _Unstorable(f"{kind.__name__} would come back as a list. Store its .tolist().")
             if (plain := from_numpy(value)) is not value:
                 return self._encode(plain, depth)
-            raise _Unstorable(f"{kind.__name__} is not plain data, an enum, a dataclass or a pydantic model.")
+            raise _Unstorable(
+                f"{kind.__name__} is not plain data, an enum, a dataclass or a pydantic model. "
+                "Convert it to one of those."
+            )
         if kind not in self.allowed:
             raise _Unstorable(
                 f"the state schema doesn't name the class {kind.__name__}. "
@@ -264,6 +267,11 @@ class Codec:
         unknown = UnknownObject(objects.plain_fields(fields))
         unknown.stored = tree
         return unknown
+
+
+def _plain_key(key: Any) -> Any:
+    """Libraries name columns and headers with subclasses of `str`, as in a row from SQLAlchemy."""
+    return str.__str__(key) if isinstance(key, str) and not isinstance(key, Enum) else key
 
 
 def _encode_text(value: str) -> Tree:
