@@ -10,7 +10,8 @@ from plait.graph import END, Command, StateGraph, interrupt
 from plait.memory import MemoryStore
 from plait.middleware import Redact
 from plait.runners import answer
-from plait.testing import Clock, tool_call
+from plait.testing import Clock, ScriptedModel, tool_call
+from plait.tools import FunctionTool
 from tests.evals.desks import desk, recording_of
 from tests.support.graphs import IDS, App, agent_of, chain, link, side_by_side
 
@@ -61,6 +62,29 @@ async def test_request_of_each_model_call_is_the_one_that_was_sent(refunded):
     ]
     stored = [await refunded.service.get_request(app_name="app", **IDS, seq=seq) for seq in starts]
     assert stored == refunded.runner.agent.model.requests
+
+
+def asking_in_a_node(approvers):
+    async def ask(state):
+        interrupt("Pay?", approvers=approvers)
+
+    return agent_of(chain(ask))
+
+
+def asking_for_a_tool(approvers):
+    tool = FunctionTool(lambda: "paid", name="pay", require_approval=True, approvers=approvers)
+    return agent_of(
+        link(StateGraph().add_llm_node("a", ScriptedModel([tool_call("pay")]), tools=[tool]), "a")
+    )
+
+
+@pytest.mark.parametrize("build", [asking_in_a_node, asking_for_a_tool])
+async def test_changed_or_dropped_approvers_are_found_but_not_their_order(build, tmp_path):
+    await (app := App(build(["lead", "role:finance"]))).run()
+    recording = await recording_of(app, tmp_path)
+    assert (await replay(build(["role:finance", "lead"]), recording)).ok
+    for approvers in ["lead", "role:support"], None:
+        assert "role:finance" in (await replay(build(approvers), recording)).divergence.diff
 
 
 async def test_changed_route_is_found_at_the_node_that_it_leads_to(tmp_path):

@@ -125,7 +125,10 @@ def ask(scope: Scope, key: str, payload: dict[str, Any], **fields: Any) -> dict[
     answer: dict[str, Any] | None = scope.load(answer_key(interrupt_id))
     if answer is None:
         is_new = interrupt_id not in scope.run.head.questions
-        answer = scope.run.log.asking(log_path(scope, key), payload, is_new=is_new)
+        # The approvers are recorded too, so that a replay notices a change in who may answer.
+        approvers = fields.get("approvers")
+        asked = {"payload": payload, "approvers": sorted(approvers)} if approvers else payload
+        answer = scope.run.log.asking(log_path(scope, key), asked, is_new=is_new)
     if answer is not None:
         return answer
     notify_at = clock.now() if scope.run.settings.on_interrupt else None
