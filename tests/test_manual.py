@@ -13,7 +13,8 @@ import pytest
 from tests.support.processes import CONTEXT
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "examples").rglob("README.md")), *DOCS]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 
@@ -72,4 +73,4 @@ def test_links_lead_somewhere(page):
 
 def test_readme_lists_every_page():
     listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", text_of(PAGES[0])))
-    assert listed == {name_of(page) for page in PAGES[2:]}
+    assert listed == {name_of(page) for page in DOCS}
