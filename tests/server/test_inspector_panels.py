@@ -1,5 +1,6 @@
 """The inspector's inbox, forms, memory and schedules in Chromium. Each test has a server of its own."""
 
+import json
 import re
 from datetime import date
 
@@ -119,6 +120,24 @@ async def test_card_that_a_colleague_answers_stays_under_the_pointer_and_says_wh
     await expect(inbox.get_by_role("form")).to_have_count(1)
 
 
+async def test_answer_that_comes_second_is_refused_and_the_card_says_who_was_first(ada, servers):
+    heard = []
+    client = await servers.start(desk(heard), identify=lambda: FAY)
+    question = await asked(client, "pay Ann", "ann", "s")
+    inbox = await open_panel(ada, client, "Inbox")
+
+    async def colleague_is_quicker(route):
+        verdict = answer({question.id: {"status": "rejected"}}, by=BO)
+        await client.runner.run(verdict, user_id="ann", session_id="s")
+        await route.continue_()
+
+    ada.expects_failed_requests("404")
+    await ada.page.route("**/approvals/*", colleague_is_quicker, times=1)
+    await ada.press("Approve")
+    await ada.sees("Answered by bo: rejected", inbox)
+    assert heard == [("Ann", {"status": "rejected"})]
+
+
 async def test_card_says_that_its_question_expired_was_withdrawn_or_is_gone(ada, servers):
     client = await servers.start(desk([]))
     for message in "hurry late", "pay cancelled", "pay deleted":
@@ -189,6 +208,33 @@ async def test_form_fits_its_types_and_keeps_its_values_through_each_kind_of_err
     assert await until(lambda: heard) == [
         ("", Order(day="2030-01-07", extras=["iPhone"], coupon=None, **places))
     ]
+
+
+async def test_form_gives_back_any_value_of_any_schema_that_is_not_touched(ada, servers):
+    text = {"type": "string"}
+    properties = [
+        *[True, {}, {"$ref": "#"}, {"$ref": "#/$defs/Tree"}, {"$ref": "#/nowhere"}, {"const": None}],
+        *[{"type": kind} for kind in ("null", "boolean", "number", "object", "array", ["string", "null"])],
+        *[text | {"format": name, "default": 3} for name in ("date", "date-time", "constructor")],
+        {"enum": ["a", None, {"a": 1}]},
+        {"anyOf": [text, {"type": "integer"}, True]},
+        *[{"type": "array", "items": items} for items in (True, [text], text, {"enum": ["a", "b"]})],
+    ]
+    tree = {"type": "object", "properties": {"a": {"$ref": "#/$defs/Tree"}}, "required": ["a"]}
+    values = [None, "", "a\r\nb", "2030-02-30", 0, 1.5, False, [], ["b", "a", "a"], {"a": {"a": None}, "z": 1}]
+    await ada.visit(f"{(await servers.start(chain(echo))).base_url}/")
+    read = await ada.page.evaluate(
+        """async ([properties, Tree, values]) => {
+          const { objectForm } = await import("./parts/form.js");
+          return properties.map((property) => {
+            const schema = { $defs: { Tree }, properties: { constructor: property }, required: ["constructor"] };
+            objectForm(schema).read({ lenient: true });
+            return JSON.stringify(values.map((value) => objectForm(schema, { constructor: value }).read().constructor));
+          });
+        }""",
+        [properties, tree, values],
+    )
+    assert [json.loads(each) for each in read] == [values] * len(properties)
 
 
 async def test_bad_edit_of_a_tools_arguments_keeps_the_approval_and_null_can_be_sent(ada, servers):
@@ -305,7 +351,9 @@ async def test_no_poll_takes_a_draft_and_a_change_meanwhile_is_a_conflict(ada, s
     for number in range(51):
         await memory.add(f"Note {number}")
     await memory.update(entry["id"], "Likes coffee.")
+    await store.for_agent("desk", "ben").add("Another owner.")
     await poll(ada)
+    await ada.sees("User ben", panel)
     await expect(panel.get_by_role("button", name="Show changes")).to_be_visible()
     await expect(editor).to_be_focused()
     assert (await editor.input_value(), await editor.bounding_box()) == ("Likes mint tea.", place)

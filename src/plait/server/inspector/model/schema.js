@@ -40,6 +40,6 @@ export function emptyValue(property) {
 /** The problems in an error of the server, which writes them as "path.to.field: message; …". */
 export function problemsIn(text) {
   return text.split("; ").flatMap((piece) =>
-    [...piece.matchAll(/(?:^|: )([^\s:]+)(?=: (.*))/gs)].map(([, path, message]) => ({ path, message })),
+    [...piece.matchAll(/(?:^|: )([^\s:]+)(?=: (.*))/gs)].map(([, path, message]) => ({ path, message: message.replace(/^Value error, /, "") })),
   );
 }

@@ -117,7 +117,8 @@ function memoryShelf(app, refreshOwners) {
     const isInUse = list.matches(":hover, :focus-within") || right.element.scrollTop > 0 || before.some(({ id }) => drafts.has(id));
     if (isInUse && !wantsLatest && before.length > 0) {
       const known = new Set(before.map(({ id }) => id));
-      shown = [...before, ...current.slice(current.findLastIndex(({ id }) => known.has(id)) + 1)];
+      const last = current.findLastIndex(({ id }) => known.has(id));
+      shown = last < 0 ? before : [...before, ...current.slice(last + 1)];
     } else {
       shown = [...before.filter(({ id }) => drafts.has(id) && !byId.has(id)), ...current];
     }

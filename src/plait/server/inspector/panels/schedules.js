@@ -15,7 +15,7 @@ export function schedulesPanel(root, app) {
   const schedules = new Listing(() => app.api.call("GET", ["users", user, "schedules"]), app.changed, Infinity);
   const heading = h("h3.clipped", { tabindex: -1 });
   const userBox = h("input", { "aria-label": "Whose schedules", spellcheck: "false", onchange: () => showUser(userBox.value.trim() || sessionUser) });
-  const add = button("New schedule", () => edit(user), { glyph: "plus" });
+  const add = button("New", () => edit(user), { glyph: "plus", "aria-label": "New schedule" });
   const list = h("ul.schedules", { "aria-label": "Schedules" });
   const syncRows = rows(list, row, (schedule) => JSON.stringify([schedule.user_id, schedule.name]));
   const { element, render } = listed(schedules, list, syncRows, () =>

@@ -18,8 +18,9 @@ const CONTROLS = "input, select, textarea";
  * `blame(text)` shows a server's error at the fields that it names, and gives the first of them.
  */
 export function objectForm(schema, initial = {}, label = "Answer") {
-  if (!hasFields(schema)) return jsonEditor(label, initial);
-  const top = objectEditor(schema, initial, { root: schema, parents: [] });
+  const described = isObject(schema) && resolved(schema, schema);
+  if (!hasFields(described)) return jsonEditor(label, initial);
+  const top = objectEditor(described, initial, { root: schema, parents: [described.$ref] });
   const element = h("div.fields", {}, top.content);
 
   function read({ lenient = false } = {}) {
@@ -90,7 +91,7 @@ function member(name, declared, given, required, { root, parents }) {
   const value = given === undefined ? property.default : given;
   const label = required ? name : `${name} (optional)`;
   const hint = [property.description, "default" in property && `Default: ${clip(JSON.stringify(property.default), 80)}`].filter(Boolean).join(" · ");
-  const isDeep = parents.length >= MAX_DEPTH || (property.$ref && parents.includes(property.$ref));
+  const isDeep = parents.length > MAX_DEPTH || (property.$ref && parents.includes(property.$ref));
   const group = !isDeep && groupEditor(property, value ?? undefined, { root, parents: [...parents, property.$ref] });
   const editor = group || inputFor(property, value ?? undefined);
   const element = group ? h("fieldset.group", {}, h("legend", {}, label), hint && h("small", {}, hint), group.content) : field(label, editor.control, hint);

@@ -86,7 +86,7 @@ export function memoryRow(entry, { app, agent, drafts, onDeleted }) {
   async function drawPast() {
     const at = (pastAt = entry.updated_at);
     const version = ({ content: text, replaced_at, replaced_by }) =>
-      h("li", {}, h("small", {}, `Until ${localTime(seconds(replaced_at))}${replaced_by ? `, when it was replaced as ${replaced_by}` : ""}`), longText(text));
+      h("li", {}, h("small", {}, `Replaced ${localTime(seconds(replaced_at))}${replaced_by ? `, in the name of ${replaced_by}` : ""}`), longText(text));
     const history = await call("GET", undefined, "history").then(
       ({ items }) => (items.length ? h("ol", { "aria-label": "Earlier texts" }, items.toReversed().map(version)) : h("small", {}, "It has no earlier text.")),
       (error) => problem(error.message, drawPast),

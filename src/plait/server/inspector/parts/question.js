@@ -136,7 +136,7 @@ export function settleCard(card, interrupt, outcome) {
   const hadFocus = card.contains(document.activeElement);
   if (card.offsetHeight && !card.dataset.outcome) card.style.height = `${card.getBoundingClientRect().height}px`;
   card.dataset.outcome = outcome.status;
-  card.querySelector("header > .icon").replaceWith(icon(outcome.answer ? "done" : "stopped"));
+  card.querySelector("header > .icon").replaceWith(icon(outcome.answer && !REJECTION.test(status) ? "done" : "stopped"));
   show(
     card.querySelector(".body"),
     h("p.verdict", { dir: "auto" }, verdict(outcome, isChoice && asText(status))),
