@@ -3,10 +3,13 @@
 from datetime import date
 
 from plait.agents import LlmAgent
+from plait.evals import replay
 from plait.runners import Runner, answer
 from plait.sessions import InMemorySessionService
 from plait.testing import Clock, ScriptedModel, tool_call
 from plait.tools import FunctionTool
+from tests.evals.desks import recording_of
+from tests.support.graphs import App
 
 IDS = {"user_id": "u", "session_id": "s"}
 
@@ -47,3 +50,13 @@ async def test_default_that_the_tool_refuses_ends_the_wait():
     [told] = model.requests[1].contents[-1].get_function_responses()
     assert (result.text, booked) == ("Done", [])
     assert "valid date" in told.response["error"]
+
+
+async def test_run_with_a_refused_edit_is_replayed(tmp_path):
+    app = App(hotel([])[0].agent)
+    [asked] = (await app.send()).questions
+    [again] = (await app.answer(asked, on("soon"))).questions
+    await app.answer(again, on("2030-02-28"))
+    booked = []
+    report = await replay(hotel(booked)[0].agent, await recording_of(app, tmp_path))
+    assert (report.ok, report.results[-1].text, booked) == (True, "Done", []), str(report)

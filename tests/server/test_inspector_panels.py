@@ -221,7 +221,18 @@ async def test_form_gives_back_any_value_of_any_schema_that_is_not_touched(ada, 
         *[{"type": "array", "items": items} for items in (True, [text], text, {"enum": ["a", "b"]})],
     ]
     tree = {"type": "object", "properties": {"a": {"$ref": "#/$defs/Tree"}}, "required": ["a"]}
-    values = [None, "", "a\r\nb", "2030-02-30", 0, 1.5, False, [], ["b", "a", "a"], {"a": {"a": None}, "z": 1}]
+    values = [
+        None,
+        "",
+        "a\r\nb",
+        "2030-02-30",
+        0,
+        1.5,
+        False,
+        [],
+        ["b", "a", "a"],
+        {"a": {"a": None}, "z": 1},
+    ]
     await ada.visit(f"{(await servers.start(chain(echo))).base_url}/")
     read = await ada.page.evaluate(
         """async ([properties, Tree, values]) => {
