@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from plait.graph import GraphAgent, State, StateGraph, interrupt
+from plait.server import FrontEnd
 
 
 def note(state, node):
@@ -37,3 +38,4 @@ async def last(state):
 graph = StateGraph(State).add_node("first", first).add_node("wait", wait).add_node("last", last)
 graph.set_entry_point("first").add_edge("first", "wait").add_edge("wait", "last")
 root_agent = GraphAgent("served", graph=graph.compile())
+front_end = FrontEnd(state=["last_response"])

@@ -19,7 +19,7 @@ from plait.cli import main
 from plait.runners import Runner
 from plait.sessions import SqlSessionService
 from plait.workers import TemporalConfig, Worker
-from tests.server.harness import Client, S, assert_refused, ids
+from tests.server.harness import Client, S, assert_refused, ids, thread
 from tests.support.requirements import require
 from tests.support.waiting import until
 
@@ -107,6 +107,8 @@ async def test_runs_and_pauses_outlast_a_kill_and_then_a_drain(start):
     assert [each["id"] for each in (await client.read("/v1/approvals"))["items"]] == [question["id"]]
     assert (await client.answer(question["id"], {"verdict": "yes"})).json()["text"] == "yes"
     assert ran("ask") == ["first", "wait", "last"]
+    shared = await client.post("/v1/users/u/ag-ui", json=thread("hi", threadId="page"))
+    assert '"path":"/last_response","value":"done"' in shared.text
 
     async def is_unhealthy():
         return (await client.get("/healthz")).status_code == 503

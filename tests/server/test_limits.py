@@ -32,7 +32,7 @@ async def test_too_many_answers_or_keys_are_refused(serve):
 
 @pytest.mark.parametrize("path", [f"{S}/runs", f"{S}/fork", "/v1/users/u/ag-ui", "/v1/memory/entries"])
 async def test_body_of_too_many_values_is_refused_before_it_is_validated(serve, path):
-    response = await (await serve(chain(echo))).post(path, json={"messages": [[1] * 1000] * 100})
+    response = await (await serve(chain(echo))).post(path, json={"context": [[1] * 1000] * 100})
     assert_refused(response, 413, "too_large", "100,000 JSON values")
 
 

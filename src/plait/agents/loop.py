@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from plait.agents import history, prompts
 from plait.agents.base import BaseAgent
+from plait.agents.front_end import front_end_offer
 from plait.agents.hooks import checked_middleware
 from plait.agents.json_replies import find_answer
 from plait.agents.learning.settings import Learning
@@ -176,7 +177,9 @@ class ToolLoop:
 
     async def _begin(self, scope: Scope, toolbox: Toolbox) -> tuple[LlmRequest, _Send]:
         """The first request and how to send it. With a window, the history is added only as a request is sent."""
-        state = scope.state.current()
+        state, offer = scope.state.current(), await front_end_offer(scope)
+        if self.tool_choice != "none":
+            toolbox.offer(offer.tools)
         request = self._request(await prompts.render(self.instruction, scope), toolbox.declarations)
         given = state.get(STATE_KEY_USER_INPUT)
         user_input = given if isinstance(given, str | None) else as_text(given)
@@ -187,6 +190,8 @@ class ToolLoop:
                 request, instruction=f"{request.instruction}\n\n{memory_tools.GUIDANCE}".lstrip()
             )
         recalled = await memory_tools.recalled_text(scope, query) if self.memory else ""
+        # Beside the input and not in the instruction: it is the user's text, and it changes from turn to turn.
+        recalled = "\n\n".join(filter(None, [offer.context, recalled]))
         if self.window:
             fitter = Fitter(self.window, scope, toolbox, request, partial(_round_for_history, toolbox, scope))
             await fitter.begin(messages, user_input, self.history_limit, recalled)

@@ -66,6 +66,13 @@ class Toolbox:
         """Let the model call a tool that is not in `declarations`, and whose name is free."""
         self._tools[tool.name], self._private[tool.name] = tool, tool.private
 
+    def offer(self, tools: Iterable[BaseTool]) -> None:
+        """Declare those of `tools` whose names are free."""
+        for tool in tools:
+            if tool.name not in self._private:
+                self._tools[tool.name], self._private[tool.name] = tool, tool.private
+                self.declarations.append(declaration(tool))
+
     def is_built_in(self, name: str) -> bool:
         return name in self._tools and all(tool.name != name for tool in self.declarations)
 

@@ -25,6 +25,7 @@ class AgentFile:
     agent: "BaseAgent"
     options: "RunnerOptions"
     judge: "Model | None" = None
+    front_end: object = None
 
     def runner(
         self,

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 DEFAULT_NAME = "root_agent"
 OPTIONS_NAME = "runner_options"
 JUDGE_NAME = "judge_model"
+FRONT_END_NAME = "front_end"
 _FILE_IN_FOLDER = "agent.py"
 
 
@@ -77,7 +78,7 @@ def load_agent_file(target: str) -> AgentFile:
             f"{file} changed the working folder, so relative database paths start at {Path.cwd()}.", "yellow"
         )
     options = _checked_options(getattr(module, OPTIONS_NAME, {}), file)
-    return AgentFile(found, options, getattr(module, JUDGE_NAME, None))
+    return AgentFile(found, options, getattr(module, JUDGE_NAME, None), getattr(module, FRONT_END_NAME, None))
 
 
 def _checked_options(given: object, file: Path) -> "RunnerOptions":

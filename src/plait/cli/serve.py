@@ -131,14 +131,17 @@ class _Application:
 
     def run(self, serve: "Callable[[FastAPI], Coroutine[Any, Any, None]]") -> None:
         """Import the agent's file, make its app, and `serve` that."""
-        from plait.server import create_app
+        from plait.server import FrontEnd, create_app
         from plait.workers import Fleet
 
         hosting.prepare(self.options["max_runs"] * _FILES_PER_RUN)
         file = load_agent_file(self.target)
         hosting.log_unless_set_up()
         runner = file.runner(self.app, self.db, self.memory, self.lease_seconds, lazy_memory=False)
-        api = create_app(Fleet(runner, self.temporal) if self.temporal else runner, **self.options)
+        # A file may use the name for something else, such as an agent.
+        front_end = file.front_end if isinstance(file.front_end, FrontEnd) else None
+        dispatcher = Fleet(runner, self.temporal) if self.temporal else runner
+        api = create_app(dispatcher, front_end=front_end, **self.options)
         with asyncio.Runner() as loop:
             try:
                 hosting.run_despite_exits(loop, serve(api))

@@ -94,7 +94,7 @@ class _Export:
         first, *entries = log
         turn.nonce, turn.has_memory = first["nonce"], first["memory"]
         turn.versions = [first.get("version", 1), *(it["version"] for it in entries if "version" in it)]
-        if before is None or before.versions != turn.versions[:1]:
+        if before is None or before.versions != turn.versions[:1] or any("edited" in it for it in entries):
             await self._add_state(turn, first["checkpoint"])
         steps: dict[str, RecordedStep] = {}
         requests: dict[str, Tree] = {}
@@ -106,7 +106,7 @@ class _Export:
                 for step in steps.values():
                     step.optional |= is_within(step.path, entry["node"])
                 continue
-            if "version" in entry:
+            if "version" in entry or "edited" in entry:
                 continue
             if "again" in entry:
                 # A replay runs a middleware only as far as its first call.

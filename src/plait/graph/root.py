@@ -18,9 +18,11 @@ from plait.runtime.opening import Postponed
 from plait.runtime.run import Run
 from plait.runtime.steering import steering_of
 from plait.schemas import Mismatch
-from plait.sessions.blobs import Tree
+from plait.sessions.blobs import Tree, unpack
+from plait.sessions.head import state_only
 from plait.sessions.history import check_fork_has_work
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
+from plait.sessions.records import record_name
 from plait.sessions.snapshot import Snapshot
 from plait.types import Content, as_content
 
@@ -62,6 +64,8 @@ class RootRun:
         self._upgrader = root.upgrader
         self._graph = GraphRun(root.plan, run, self._checkpoints, root.name)
         self._last_state: dict[str, Any] = {}
+        # Whether that state has the turn's message already, as it does when a turn is regenerated.
+        self._has_message = False
 
     def state(self) -> dict[str, Any]:
         return Snapshot(self._checkpoints.state or self._last_state, self._schema.growing)
@@ -80,12 +84,25 @@ class RootRun:
             self._writer.head.state
         )
 
+    async def edit_state(self, edits: dict[str, Any], checkpoint: int | None) -> None:
+        writer, head, values = self._writer, self._writer.head, self._checkpoints.values
+        edited = {key: values.encode(key, self._schema.from_json(key, it)) for key, it in edits.items()}
+        if checkpoint is not None:
+            found = await writer.storage.get(writer.key, [record_name(checkpoint)])
+            if not found:
+                raise ResumeError("The reply can't be regenerated: its turn was pruned. Send a new message.")
+            record = unpack(found[record_name(checkpoint)])
+            head.state, self._has_message = state_only(record["values"]), True
+            head.agent_states, head.windows = record.get("agent_states", {}), record.get("windows", {})
+        head.state = head.state | edited
+        self._last_state = self._schema.empty_values() | await self._checkpoints.decode(head.state)
+
     def begin_turn(self, message: Content) -> None:
         if (replayed := self._graph.run.log.starting_state(self._upgrade_recorded)) is not None:
             self._checkpoints.begin(self._schema.empty_values() | replayed, {})
             return
         writes = [(STATE_KEY_MESSAGES, [message]), (STATE_KEY_USER_INPUT, input_text(message))]
-        changes = self._schema.apply(self._last_state, writes)
+        changes = {} if self._has_message else self._schema.apply(self._last_state, writes)
         unchanged = {key: tree for key, tree in self._writer.head.state.items() if key not in changes}
         self._checkpoints.begin(self._last_state | changes, unchanged)
 

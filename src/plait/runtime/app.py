@@ -28,6 +28,9 @@ class Execution(Protocol):
     async def load_state(self, *, keeps_turn: bool = False) -> None:
         """Load the state that the last turn left, for `begin_turn`. With `keeps_turn`, that turn may still go on."""
 
+    async def edit_state(self, edits: dict[str, Any], checkpoint: int | None) -> None:
+        """Replace keys of the loaded state with JSON values. With `checkpoint`, go back to that turn's start first."""
+
     def begin_turn(self, message: Content) -> None: ...
 
     async def reopen_turn(self) -> None:

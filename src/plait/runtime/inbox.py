@@ -7,7 +7,7 @@ commit that begins its run deletes it, and stores a receipt under the same key.
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 from plait import clock
@@ -15,6 +15,7 @@ from plait.errors import Overloaded, PlaitError, ResumeError, SessionBusy, Stora
 from plait.events import new_id
 from plait.limits import MAX_QUEUED_MESSAGES
 from plait.runtime import signals
+from plait.runtime.front_end import FrontEndInput
 from plait.runtime.request import Caller, Submission
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs, digest, pack, unpack
@@ -131,7 +132,7 @@ class Inbox:
             if stored["format"] > _FORMAT:
                 raise StorageError("This message was sent by a newer release of Plait. Upgrade the worker.")
             blobs.trees, codec = stored["blobs"], Codec(Allowlist(), blobs)
-            by = stored.get("by")
+            by, front_end = stored.get("by"), codec.decode(stored.get("front_end"))
             return Submission(
                 user_id=user_id,
                 session_id=session_id,
@@ -142,6 +143,7 @@ class Inbox:
                 screened=stored.get("screened", False),
                 blocked=codec.decode(stored.get("blocked")),
                 by=by and Caller(by["user_id"], roles=by["roles"]),
+                front_end=front_end and FrontEndInput(**front_end),
             )
         return None
 
@@ -226,12 +228,16 @@ def queued_record(
 ) -> tuple[str, bytes]:
     """The name and bytes of a submission's record."""
     codec, by = Codec(Allowlist(), blobs := Blobs()), submission.by
+    front_end = asdict(submission.front_end) if submission.front_end else None
+    # Workers of an earlier release may still take a message that needs nothing but its turn.
+    changes_turn = front_end and any(front_end[name] for name in ("regenerate", "tools", "context", "state"))
     stored = {
         # An older worker would skip the middleware of a screened message, and not check who answers.
-        "format": _FORMAT if submission.screened or by else 1,
+        "format": _FORMAT if submission.screened or by or changes_turn else 1,
         "message": codec.encode(submission.message, "The message"),
         "screened": submission.screened,
         "blocked": codec.encode(submission.blocked, "The reply"),
+        "front_end": codec.encode(front_end, "What the front end sent"),
         "blobs": blobs.trees,
         "abandon": submission.abandon,
         "key": idempotency_key,

@@ -154,6 +154,7 @@ def pause(scope: Scope, interrupt_id: str, payload: dict[str, Any] | None = None
             node_type=attempt.node_type,
             author=scope.actor.author,
             branch=scope.actor.branch,
+            tool_call_id=scope.tool_call.id if scope.tool_call else None,
             asked_at=fields.pop("asked_at", None) or clock.now(),
             **fields,
         )

@@ -4,6 +4,7 @@ from plait.errors import InvalidArgument, ResumeError, SessionBusy
 from plait.events import USER, Event
 from plait.runtime import signals
 from plait.runtime.app import Execution
+from plait.runtime.front_end import FrontEndInput, find_turn_start, note_turn
 from plait.runtime.inbox import Inbox, Work
 from plait.runtime.interrupts import answer_key
 from plait.runtime.request import Submission, answer
@@ -57,14 +58,20 @@ async def open_turn(
     if submission.is_new_turn:
         assert message is not None
         await execution.load_state()
+        front_end = submission.front_end
+        is_edited = front_end is not None and await _edit_state(writer, execution, front_end)
         if writer.row.status not in ("new", "completed", "blocked", "cancelled", "forked"):
             writer.delete_prefix(signals.PREFIX)
         head.begin_turn(submission.invocation_id)
         writer.clear_journal()
         run.log.begin_turn(record=run.settings.record, has_memory=run.settings.memory is not None)
+        if is_edited:
+            run.log.state_edited()
         _record(writer, message)
         head.message_seq = writer.event_count
         execution.begin_turn(message)
+        if front_end:
+            note_turn(writer, front_end)
     else:
         await execution.reopen_turn()
         for interrupt, data in answers:
@@ -73,6 +80,17 @@ async def open_turn(
             _record(writer, message, submission.by.user_id if submission.by else None)
         _settle_due(writer, [each for each in due if each.id in head.questions], execution.name)
     head.error, head.retries, head.retry_at = None, 0, 0.0
+
+
+async def _edit_state(writer: SessionWriter, execution: Execution, given: FrontEndInput) -> bool:
+    """Return true if the turn begins with another state than the last one left."""
+    start = await find_turn_start(writer.storage, writer.key, given.message_id) if given.regenerate else None
+    if start:
+        start.check_can_regenerate(writer.head)
+    elif not given.state:
+        return False
+    await execution.edit_state(given.state, start.checkpoint if start else None)
+    return True
 
 
 def check_takeover(writer: SessionWriter) -> None:

@@ -1,7 +1,7 @@
 """What a run is asked to do, as data: take a message, take answers, or resume. And whether a session can."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self, get_args
 
 from pydantic import PrivateAttr
@@ -21,6 +21,7 @@ from plait.events import INTERRUPT_FUNCTION, USER, Interrupt
 from plait.limits import MAX_MESSAGE_PARTS
 from plait.runtime.deps import Deps, InputContext
 from plait.runtime.failures import contained
+from plait.runtime.front_end import FrontEndInput
 from plait.runtime.run import Settings
 from plait.schemas import Mismatch, Schema
 from plait.sessions.allowlist import Allowlist
@@ -97,7 +98,7 @@ class Submission:
 
     `if_busy` is what a message does if a turn is under way, and `by` who gives answers.
     Submissions to one session with the same
-    `idempotency_key` run once. `invocation_id` names a new turn.
+    `idempotency_key` run once. `invocation_id` names a new turn, and `front_end` comes with its message.
 
     A message is `screened` once the `on_input` hooks have seen it. If one of them blocked it, there is no
     `message` any more, and `blocked` has the hook's reply.
@@ -113,6 +114,7 @@ class Submission:
     invocation_id: str | None = None
     screened: bool = False
     blocked: str | None = None
+    front_end: FrontEndInput | None = None
 
     @property
     def is_new_turn(self) -> bool:
@@ -153,6 +155,8 @@ class Submission:
             raise ResumeError(
                 "A message holds answers or new input, not both. Put a remark inside the answer."
             )
+        if self.front_end:
+            codec.encode(asdict(self.front_end), "What the front end sent")
         message.role, message.author = "user", USER
         return replace(self, message=message, by=by)
 
@@ -160,15 +164,20 @@ class Submission:
         """This submission as the `on_input` hooks leave it. Raises `RunFailed` if one of them fails."""
         if self.screened or not (settings.on_input and self.message and self.is_new_turn):
             return self
+        front_end = self.front_end
         try:
             with contained:
                 await deps.open()
-                message = await settings.on_input(InputContext(*key, deps.value), self.message)
+                ctx = InputContext(*key, deps.value)
+                message = await settings.on_input(ctx, self.message)
+                if front_end and front_end.context:
+                    context = await settings.on_input(ctx, as_content(front_end.context))
+                    front_end = replace(front_end, context=context.get_text())
             if message.get_function_responses():
                 raise InvalidArgument("An on_input hook can't turn a message into answers.")
-            return replace(self, message=message, screened=True).checked()
+            return replace(self, message=message, front_end=front_end, screened=True).checked()
         except Blocked as block:
-            return replace(self, message=None, blocked=block.reply, screened=True)
+            return replace(self, message=None, front_end=None, blocked=block.reply, screened=True)
         except Exception as error:
             raise RunFailed(
                 f"The message could not be checked, and was not stored: {describe(error)}", None, error

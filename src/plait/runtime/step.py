@@ -30,6 +30,8 @@ class Step(ABC, Generic[T]):
     # A step with effects begins only after a commit, is committed before the run goes on, and may finish
     # when a parallel node fails. Any other shares the next commit, and is done anew if its node fails.
     has_effects = False
+    # Whether its effects may happen again when a turn is regenerated.
+    is_repeatable = False
     # Names the result in the error if it can't be stored.
     what = "The result"
     # Whether the result is held to the size that one value may have.
@@ -110,6 +112,7 @@ class Step(ABC, Generic[T]):
         self.calls += 1
         await run.log.calling(self, self.input(*args), self.scope.actor.speaker, self.start_seq)
         if self.has_effects:
+            run.head.has_acted |= not (self.is_repeatable or self.is_read_only or self.runs_in_replay)
             await run.writer.commit()
         # Checked after that commit too, during which the process may have been frozen.
         if run.writer.lease_in_doubt:

@@ -47,6 +47,10 @@ class StepLog:
         about = {"nonce": head.nonce, "checkpoint": head.checkpoints + 1, "memory": has_memory}
         self._add(turn=self._writer.event_count + 1, version=head.graph_version, **about)
 
+    def state_edited(self) -> None:
+        """The turn begins with another state than the turn before it left."""
+        self._add(edited=True)
+
     def upgraded(self) -> None:
         """The turn goes on in a higher version of the graph."""
         self._add(version=self._writer.head.graph_version)

@@ -16,6 +16,7 @@ from plait.runtime.scheduler import DEFAULT_MAX_RUNS
 from plait.server import ag_ui, approvals, history, memory, recordings, runs, schedules, sessions, shape
 from plait.server.access import everybody_is_an_operator, gate
 from plait.server.backend import Api, Backend, Options
+from plait.server.front_end import FrontEnd
 from plait.server.guards import ANY_HOST, PlaceGuard, RequestGuard, Rules, as_address, host_name
 from plait.server.json_rpc import JsonRpcRefusals
 from plait.server.pages import add_inspector
@@ -47,6 +48,7 @@ def create_app(
     queue_wait_seconds: float = DEFAULT_QUEUE_WAIT_SECONDS,
     a2a: bool = False,
     mcp: bool = False,
+    front_end: FrontEnd | None = None,
 ) -> FastAPI:
     """The API of a runner, whose turns run in this process, or of a client that hands them to workers.
 
@@ -58,6 +60,7 @@ def create_app(
     Users may send their own sessions the signals named in `user_signals`, and keep schedules if `user_schedules`.
     A request whose message is queued behind a pause gets the status "queued" after `queue_wait_seconds`.
     `a2a` also serves the agent to A2A clients, and `mcp` as a tool to MCP clients.
+    `front_end` says what an AG-UI client may do besides sending messages and answers.
     """
     check_count("max_runs", max_runs)
     check_count("max_body_bytes", max_body_bytes)
@@ -83,6 +86,7 @@ def create_app(
         queue_wait_seconds=queue_wait_seconds,
         user_signals=_checked_signals(user_signals),
         user_schedules=user_schedules,
+        front_end=FrontEnd() if front_end is None else front_end,
     )
     backend = Backend(dispatcher, options)
 

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from fastapi import Depends, Request
 
 from plait.graph.root import RootGraph
 from plait.runners.runner import app_of
 from plait.runtime.following import Follower, check_has_event
+from plait.server.front_end import FrontEnd, check_front_end
 from plait.sessions import Session
 from plait.sessions.leases import not_found
 from plait.workers import Overloaded
@@ -28,6 +29,13 @@ class Options:
     queue_wait_seconds: float
     user_signals: frozenset[str]
     user_schedules: bool
+    front_end: FrontEnd
+
+
+class SessionIds(TypedDict):
+    app_name: str
+    user_id: str
+    session_id: str
 
 
 class Backend:
@@ -36,6 +44,7 @@ class Backend:
         self.dispatcher, self.runner = dispatcher, dispatcher.runner
         self.sessions = self.runner.session_service
         self.app, self.plan = app_of(self.runner), RootGraph(self.runner.agent).plan
+        check_front_end(options.front_end, self.plan.schema)
         self.max_followers = options.max_runs * _FOLLOWERS_PER_RUN
         self.followers = 0
         self.started = False
@@ -62,8 +71,9 @@ class Backend:
     async def check_database(self) -> None:
         await self.sessions.get_session(**self.ids("health", "health"), state=False, events=False)
 
-    def ids(self, user_id: str, session_id: str) -> dict[str, str]:
-        return self.app.key(user_id, session_id)._asdict()
+    def ids(self, user_id: str, session_id: str) -> SessionIds:
+        key = self.app.key(user_id, session_id)
+        return SessionIds(app_name=key.app_name, user_id=key.user_id, session_id=key.session_id)
 
     async def session(self, user_id: str, session_id: str, *, state: bool = False) -> Session:
         key = self.app.key(user_id, session_id)

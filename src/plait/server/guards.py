@@ -1,25 +1,30 @@
 """What every request must pass before it reaches a route."""
 
+import gc
 import hmac
 import ipaddress
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from plait.limits import DEFAULT_MAX_BODY_BYTES, MAX_BODY_VALUES
+from plait.limits import DEFAULT_MAX_BODY_BYTES, MAX_BODY_VALUES, THREAD_BODY_FACTOR
 from plait.server.problems import refusal
 
 ANY_HOST = "*"
 # Where a request's scope has its body, once that has been checked.
 BODY = "plait.body"
+# Where it has what was taken out of the body of an AG-UI request.
+RESENT = "plait.resent"
+_THREAD_PATH = re.compile(r"/v1/users/[^/]+/ag-ui$")
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::[0-9]*)?")
 
 
@@ -50,6 +55,19 @@ class Rules:
     hosts: Collection[str]
     origins: Collection[str]
     max_body_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Resent:
+    """What an AG-UI client resends with each request, unchecked. It grows, so only its new parts are limited."""
+
+    messages: list[Any]
+    state: Any
+    max_body_bytes: int
+
+    def check_size(self, part: object, what: str) -> None:
+        """Refuse a part that is about to be used, if no body could hold it."""
+        _within_limits(part, self.max_body_bytes, what)
 
 
 class _Guard(ABC):
@@ -128,26 +146,66 @@ class RequestGuard(_Guard):
 
     async def _json_body(self, request: Request) -> bytes:
         limit = self._rules.max_body_bytes
-        too_large = HTTPException(413, f"The body is larger than this server's limit of {limit:,} bytes.")
-        declared = request.headers.get("content-length", "")
-        if re.fullmatch("[0-9]{1,30}", declared) and int(declared) > limit:
-            raise too_large
-        received = bytearray()
-        async for chunk in request.stream():
-            if len(received) + len(chunk) > limit:
-                raise too_large
-            received += chunk
-        body = bytes(received).removeprefix(b"\xef\xbb\xbf")
-        try:
-            # Unlike the `json` module, this refuses deep nesting, NaN and halves of surrogate pairs.
-            parsed = from_json(body or b"null", allow_inf_nan=False)
-        except ValueError as error:
-            why = str(error).replace("recursion limit exceeded", "it is nested too deeply")
-            raise HTTPException(422, f"The body is not usable JSON: {why}.") from None
-        most = max(MAX_BODY_VALUES, MAX_BODY_VALUES * limit // DEFAULT_MAX_BODY_BYTES)
-        if _has_more_values(parsed, most):
-            raise HTTPException(413, f"The body has more than this server's limit of {most:,} JSON values.")
-        return body
+        if not _THREAD_PATH.search(request.scope["path"]):
+            body = await _read(request, limit)
+            _check_values(_parsed(body), limit, "The body")
+            return body
+        body = await _read(request, limit * THREAD_BODY_FACTOR)
+        # Counting is far quicker than parsing, and this keeps a long thread as cheap to parse as any other body.
+        if sum(map(body.count, b",[{")) > limit:
+            raise HTTPException(
+                413, f"The thread has more than {limit:,} commas and brackets. Send only its end."
+            )
+        data = _parsed(body)
+        if isinstance(data, dict) and isinstance(data.get("messages"), list):
+            request.scope[RESENT] = Resent(data["messages"], data.pop("state", None), limit)
+            data["messages"] = []
+        return _within_limits(data, limit, "The body")
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    declared = request.headers.get("content-length", "")
+    if re.fullmatch("[0-9]{1,30}", declared) and int(declared) > limit:
+        raise _too_large("The body", limit)
+    received = bytearray()
+    async for chunk in request.stream():
+        if len(received) + len(chunk) > limit:
+            raise _too_large("The body", limit)
+        received += chunk
+    return bytes(received).removeprefix(b"\xef\xbb\xbf")
+
+
+def _parsed(body: bytes) -> Any:
+    # A million empty lists would set the collector off again and again, for seconds.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        # Unlike the `json` module, this refuses deep nesting, NaN and halves of surrogate pairs.
+        return from_json(body or b"null", allow_inf_nan=False)
+    except ValueError as error:
+        why = str(error).replace("recursion limit exceeded", "it is nested too deeply")
+        raise HTTPException(422, f"The body is not usable JSON: {why}.") from None
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _within_limits(data: object, limit: int, what: str) -> bytes:
+    """`data` as JSON, if a body could hold it."""
+    _check_values(data, limit, what)
+    if len(text := to_json(data)) > limit:
+        raise _too_large(what, limit)
+    return text
+
+
+def _too_large(what: str, limit: int) -> HTTPException:
+    return HTTPException(413, f"{what} is larger than this server's limit of {limit:,} bytes.")
+
+
+def _check_values(data: object, limit: int, what: str) -> None:
+    most = max(MAX_BODY_VALUES, MAX_BODY_VALUES * limit // DEFAULT_MAX_BODY_BYTES)
+    if _has_more_values(data, most):
+        raise HTTPException(413, f"{what} has more than this server's limit of {most:,} JSON values.")
 
 
 def _has_more_values(data: object, most: int) -> bool:

@@ -54,6 +54,9 @@ class OpenInterrupt(Interrupt):
     author: str
     branch: str | None = None
     tool: str | None = None
+    # The model's tool call that it was raised in, and whether it asks a front end to run that call.
+    tool_call_id: str | None = None
+    for_front_end: bool = False
     # Its place in the step log.
     log_path: str | None = None
     signal: str | None = None
@@ -106,6 +109,8 @@ class Head:
     # What counts against `max_cost`: the costs that are known, and an estimate for each reply without usage.
     dollars: float = 0.0
     model_calls: int = 0
+    # Whether the turn has begun a step that must not happen twice, so that it can't be regenerated.
+    has_acted: bool = False
     # Each `OpenInterrupt` as JSON, by its id.
     questions: dict[str, str] = field(default_factory=dict)
     # The paths of the interrupts that were answered since the last pause.
@@ -144,6 +149,7 @@ class Head:
         self.invocation_id, self.nonce, self.message_seq = invocation_id or new_id(), new_id(), 0
         self.tokens, self.model_calls, self.questions, self.answered, self.error = {}, 0, {}, [], None
         self.turn_format, self.takeovers, self.dollars, self.recorded = FORMAT, 0, 0.0, False
+        self.has_acted = False
 
     def dump(self) -> bytes:
         return pack(self)

@@ -45,6 +45,8 @@ class _Learn(Step[dict[str, Any]]):
 
     kind = "learning"
     has_effects = True
+    # A fact that is learned again is not stored again.
+    is_repeatable = True
     what = "What was learned"
 
     def __init__(self, scope: Scope, model: Model, namespace: str | None) -> None:

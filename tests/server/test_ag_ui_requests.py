@@ -1,0 +1,174 @@
+"""AG-UI requests that no well-behaved page makes: long, malformed or repeated ones. And what the app may allow."""
+
+import asyncio
+import base64
+
+import pytest
+
+from plait.agents import LlmAgent
+from plait.errors import InvalidArgument
+from plait.graph import StateGraph, interrupt
+from plait.server import FrontEnd
+from plait.testing import ScriptedModel, tool_call
+from tests.server.harness import Gate, S, assert_refused, echo, refunds, thread
+from tests.support.graphs import chain, side_by_side, texts
+
+ROUTE = "/v1/users/u/ag-ui"
+ALL = FrontEnd(tools=True, context=True, writable_state=["draft"])
+PICK = {"name": "pick", "description": "Pick one."}
+
+
+def desk(replies="Hello."):
+    return LlmAgent("desk", model=ScriptedModel(replies))
+
+
+async def ending(client, body, **options):
+    return (await client.streamed("POST", ROUTE, json=body, **options))[-1].data
+
+
+def user(id, content):
+    return {"id": id, "role": "user", "content": content}
+
+
+async def test_a_long_thread_and_a_large_state_do_not_fail_the_next_message(serve):
+    source = {"type": "data", "mimeType": "image/png", "value": base64.b64encode(bytes(2_000_000)).decode()}
+    photos = [user(f"p{number}", [{"type": "image", "source": source}]) for number in range(3)]
+    messages = [*photos, *(user(str(number), "text") for number in range(40_000)), user("m", "hi")]
+    body = thread("", messages=messages, state={"report": "x" * 5_000_000})
+    assert (await ending(await serve(chain(echo)), body))["result"] == "You said hi"
+
+
+@pytest.mark.parametrize(
+    ("more", "status", "says"),
+    [
+        ({"messages": [user("m", "x" * 110_000)]}, 413, "The new message is larger"),
+        ({"state": {"draft": "x" * 110_000}}, 413, "The edited state is larger"),
+        ({"forwardedProps": "x" * 110_000}, 413, "limit of 100,000 bytes"),
+        ({"messages": ["x" * 1_600_000]}, 413, "limit of 1,600,000 bytes"),
+        ({"messages": [1] * 110_000}, 413, "Send only its end"),
+        ({"messages": [1] * 30_000}, 422, "must be a user's"),
+        ({"messages": "hi"}, 422, "body.messages"),
+        ({"messages": [user("m", [1] * 4000)]}, 422, "body.messages.0.content"),
+        ({"messages": [user(7, "hi")]}, 422, "body.messages.0.id"),
+        ({"tools": [PICK] * 129}, 422, "128 tools"),
+        ({"tools": [PICK | {"name": "a b"}]}, 422, "can't be a tool's name"),
+        ({"tools": [PICK | {"parameters": 7}]}, 422, "JSON Schema"),
+        ({"threadId": ""}, 422, "session_id"),
+    ],
+)
+async def test_a_bad_request_is_refused_and_stores_nothing(serve, more, status, says):
+    client = await serve(desk(), front_end=ALL, max_body_bytes=100_000)
+    response = await client.post(ROUTE, json=thread("hi") | more)
+    assert_refused(response, status, {413: "too_large", 422: "invalid"}[status], says)
+    assert (await client.read("/v1/sessions"))["items"] == []
+
+
+@pytest.mark.parametrize("field", ["tools", "context", "resume"])
+async def test_a_list_of_junk_is_validated_only_up_to_its_first_item(serve, field):
+    response = await (await serve(desk())).post(ROUTE, json=thread("hi") | {field: [1] * 50_000})
+    assert_refused(response, 422, "invalid", f"body.{field}.0")
+    assert f"body.{field}.1" not in response.text
+
+
+async def test_context_past_its_limit_is_refused_only_if_it_is_read(serve):
+    body = thread("hi", context=[{"description": "page", "value": "x" * 2**20}])
+    assert_refused(
+        await (await serve(desk(), front_end=ALL)).post(ROUTE, json=body), 422, "invalid", "context"
+    )
+    assert (await ending(await serve(desk()), body))["result"] == "Hello."
+
+
+async def test_a_file_by_a_providers_id_does_not_fail_the_run(serve):
+    body = thread([{"type": "document", "source": {"type": "file", "value": "file-1"}}])
+    assert "can't be read here" in (await ending(await serve(chain(echo)), body))["result"]
+
+
+async def test_a_state_that_is_no_object_is_replaced_by_a_snapshot(serve):
+    client = await serve(refunds(), front_end=FrontEnd(state=["amount"]))
+    frames = [frame.data for frame in await client.streamed("POST", ROUTE, json=thread("hi", state=[1]))]
+    assert [(it["type"], it.get("snapshot", it.get("delta"))) for it in frames if "STATE" in it["type"]] == [
+        ("STATE_SNAPSHOT", {}),
+        ("STATE_DELTA", [{"op": "add", "path": "/amount", "value": 40}]),
+    ]
+
+
+async def test_a_client_that_reuses_one_id_for_other_messages_gets_a_turn_for_each(serve):
+    model = ScriptedModel(lambda request: "Ok.")
+    client = await serve(LlmAgent("desk", model=model))
+    for message in "yes", "no", "yes":
+        await ending(client, thread(message))
+    assert texts(model.requests[-1])[::2] == ["yes", "no", "yes"]
+
+
+async def test_a_request_with_the_same_idempotency_key_is_no_wish_to_regenerate(serve):
+    client = await serve(desk(["One.", "Two."]))
+    for _ in range(2):
+        assert (await ending(client, thread("hi"), headers={"Idempotency-Key": "k"}))["result"] == "One."
+
+
+async def test_a_run_whose_client_is_still_there_is_not_replaced(serve):
+    gate = Gate()
+    client = await serve(gate.graph)
+    running = asyncio.create_task(ending(client, thread("first")))
+    await gate.reached.wait()
+    assert_refused(await client.post(ROUTE, json=thread("second")), 409, "session_busy", "'s'")
+    gate.opened.set()
+    assert (await running)["result"] == "You said first"
+
+
+async def test_a_cancelled_question_beside_an_answered_one_stays_open(serve):
+    async def ask(state):
+        interrupt("Sure?")
+
+    client = await serve(side_by_side(StateGraph().add_node("a", ask).add_node("b", ask), "a", "b"))
+    first, second = (await ending(client, thread("hi")))["outcome"]["interrupts"]
+    assert_refused(await client.post(ROUTE, json=thread("other")), 409, "conflict", "waits for")
+    resume = [
+        {"interruptId": first["id"], "status": "resolved", "payload": {"ok": True}},
+        {"interruptId": second["id"], "status": "cancelled"},
+    ]
+    assert (await ending(client, thread("hi", resume=resume)))["outcome"]["interrupts"] == [second]
+    # Cancelling an interrupt that is closed must not drop the turn of one that is open.
+    late = [{"interruptId": first["id"], "status": "cancelled"}]
+    assert (await ending(client, thread("hi", resume=late)))["outcome"]["interrupts"] == [second]
+
+
+async def test_a_queued_message_keeps_its_tools_and_context(serve):
+    model = ScriptedModel([tool_call("pick"), "Done."])
+
+    async def ask(state):
+        if state["user_input"] == "ask":
+            interrupt("Sure?")
+
+    graph = StateGraph().add_node("ask", ask).set_entry_point("ask").add_llm_node("desk", model)
+    graph.add_conditional_edges("ask", lambda state: "__end__" if state["user_input"] == "ask" else "desk")
+    client = await serve(graph, front_end=FrontEnd(tools=True, context=True), queue_wait_seconds=0)
+    [question] = (await client.say("ask")).json()["interrupts"]
+    context, queue = [{"description": "page", "value": "A1"}], {"plait": {"if_busy": "queue"}}
+    await ending(client, thread("hi", tools=[PICK], context=context, forwardedProps=queue))
+    await client.answer(question["id"], {})
+    assert (await client.reaches("paused"))["interrupts"][0]["payload"]["tool"] == "pick"
+    assert "A1" in texts(model.requests[0])[-2]
+
+
+async def test_regenerate_is_refused_once_the_turns_start_is_pruned(serve):
+    client = await serve(desk())
+    await ending(client, thread("hi"))
+    await client.runner.session_service.prune(keep_steps=1)
+    assert_refused(await client.post(ROUTE, json=thread("hi")), 409, "conflict", "pruned")
+    assert (await client.read(S))["status"] == "completed"
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"state": ["amout"]}, "Did you mean 'amount'"),
+        ({"writable_state": ["messages"]}, "can't write 'messages'"),
+        ({"state": "amount"}, "list of names"),
+        ({"tools": "pick"}, "list of names"),
+        ({"context": "yes"}, "True or False"),
+    ],
+)
+async def test_wrong_options_are_refused_as_the_app_is_made(serve, options, says):
+    with pytest.raises(InvalidArgument, match=says):
+        await serve(refunds(), front_end=FrontEnd(**options))
