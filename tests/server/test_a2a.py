@@ -222,6 +222,29 @@ async def test_parallel_interrupts_are_answered_by_id_and_whole_numbers_stay_who
     assert (repr(heard["left"]), heard["right"]) == ("{'n': [3, 0.5, True]}", {})
 
 
+async def test_an_answer_that_names_its_interrupt_is_taken_while_another_branch_runs(serve):
+    opened, heard = asyncio.Event(), []
+
+    async def ask(state):
+        verdict = interrupt("Sure?")
+        await opened.wait()
+        heard.append(verdict["value"])
+
+    graph = side_by_side(StateGraph(State).add_node("left", ask).add_node("right", ask), "left", "right")
+    http = await serve(graph, a2a=True)
+    async with a2a_client(http.base_url, streaming=False, polling=True) as client:
+        task = await send(client, "hi", context_id="s")
+        await http.reaches("paused")
+        one, other = (each["id"] for each in questions(await get(client, task)))
+        await send(client, types.Part(text="first", metadata={"interrupt_id": one}), task=task)
+        with pytest.raises(errors.InvalidParamsError, match="interrupt_id"):
+            await send(client, "first", task=task)
+        await send(client, types.Part(text="second", metadata={"interrupt_id": other}), task=task)
+        opened.set()
+        await http.reaches("completed")
+    assert heard == ["first", "second"]
+
+
 async def test_data_and_files_reach_the_model(serve):
     model = ScriptedModel(["Seen."])
     async with a2a_client((await serve(LlmAgent("clerk", model=model), a2a=True)).base_url) as client:

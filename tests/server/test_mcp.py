@@ -151,17 +151,6 @@ async def test_a_failure_is_an_error_with_its_cause(serve):
     assert "No stock." in text_of(failed)
 
 
-async def test_a_call_that_a_shutdown_cuts_off_says_how_to_get_its_result(serve):
-    gate = Gate()
-    http = await serve(gate.graph, mcp=True)
-    async with mcp_client(http.base_url) as client:
-        call = asyncio.create_task(client.call_tool("flow", {"message": "hi"} | IN_S))
-        await gate.reached.wait()
-        await http.api.state.plait.drain()
-        assert (await call).is_error
-        assert 'flow_result with {"session_id": "s"}' in text_of(await call)
-
-
 async def test_bad_arguments_are_explained_to_the_model_and_store_nothing(serve):
     http = await serve(chain(echo), mcp=True)
     async with mcp_client(http.base_url) as client:

@@ -1,5 +1,6 @@
 """`plait mcp`."""
 
+import signal
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated
@@ -30,6 +31,8 @@ def mcp(
     with redirect_stdout(sys.stderr):
         file = load_agent_file(target)
     hosting.log_unless_set_up()
+    # A KeyboardInterrupt would wait for the thread that reads standard input.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     agent_file.with_runner(
         file.runner(app, db, memory),
         lambda runner: serve_stdio(create_app(runner, inspector=False, drain_seconds=_DRAIN_SECONDS), user),

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import uvicorn
 from fastapi import FastAPI
+from sse_starlette.sse import AppStatus
 
 from plait.errors import InvalidArgument
 from plait.server.backend import Backend
@@ -45,6 +46,8 @@ async def serve_on(app: FastAPI, listener: socket.socket, on_ready: Callable[[],
         server_header=False,
         timeout_graceful_shutdown=_LAST_READ_SECONDS * 3,
     )
+    # The streams of the SDKs for MCP and A2A would otherwise be cut at the signal, and not end with the drain.
+    AppStatus.disable_automatic_graceful_drain()
     await backend.check_database()
     async with app.router.lifespan_context(app):
         await _Server(config, backend, on_ready).serve([listener])

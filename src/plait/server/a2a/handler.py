@@ -29,6 +29,7 @@ from plait.server.a2a.tasks import Tasks, Turn
 from plait.server.a2a.updates import updates
 from plait.server.backend import Backend
 from plait.server.problems import classify
+from plait.workers.dispatch import Receipt, Ticket
 
 
 class Handler(RequestHandler):
@@ -48,9 +49,9 @@ class Handler(RequestHandler):
         self, params: types.SendMessageRequest, context: ServerCallContext
     ) -> types.Task:
         with _as_a2a_errors():
-            turn, follower, after = await self._submit(params)
+            turn, follower, ticket = await self._submit(params)
             if not params.configuration.return_immediately:
-                async for _ in updates(self._tasks, turn, follower, after):
+                async for _ in updates(self._tasks, turn, follower, await ticket.began()):
                     pass
             task, _session = await self._tasks.read(turn)
             return apply_history_length(task, params.configuration)
@@ -59,13 +60,13 @@ class Handler(RequestHandler):
         self, params: types.SendMessageRequest, context: ServerCallContext
     ) -> AsyncGenerator[Update, None]:
         with _as_a2a_errors():
-            turn, follower, after = await self._submit(params)
+            turn, follower, ticket = await self._submit(params)
             task, _ = await self._tasks.read(turn)
             # However far the run has got, the stream tells it from its beginning.
             task.ClearField("artifacts")
             task.status.CopyFrom(turn.status(TaskState.TASK_STATE_WORKING, turn.first))
             yield apply_history_length(task, params.configuration)
-            async with aclosing(updates(self._tasks, turn, follower, after)) as stream:
+            async with aclosing(updates(self._tasks, turn, follower, await ticket.began())) as stream:
                 async for update in stream:
                     yield update
 
@@ -115,8 +116,8 @@ class Handler(RequestHandler):
     on_create_task_push_notification_config = on_get_task_push_notification_config = _refuse_push
     on_list_task_push_notification_configs = on_delete_task_push_notification_config = _refuse_push
 
-    async def _submit(self, params: types.SendMessageRequest) -> tuple[Turn, Follower, int]:
-        """Begin a task or answer one. Gives the `seq` of the last event before the message's own."""
+    async def _submit(self, params: types.SendMessageRequest) -> tuple[Turn, Follower, Ticket]:
+        """Begin a task or answer one."""
         validate_proto_required_fields(params)
         validate_history_length(params.configuration)
         if params.configuration.HasField("task_push_notification_config"):
@@ -129,7 +130,7 @@ class Handler(RequestHandler):
         )
         return await (self._answer if message.task_id else self._begin)(message, submission)
 
-    async def _begin(self, message: types.Message, submission: Submission) -> tuple[Turn, Follower, int]:
+    async def _begin(self, message: types.Message, submission: Submission) -> tuple[Turn, Follower, Ticket]:
         session_id = submission.session_id
         follower = await self._follow(self._user_id, session_id)
         try:
@@ -145,9 +146,9 @@ class Handler(RequestHandler):
                 {"code": classify(error)[1].code, "task_id": other.task_id},
             ) from error
         after = await ticket.began()
-        return await self._tasks.beginning_after(session_id, after), follower, after
+        return await self._tasks.beginning_after(session_id, after), follower, Receipt(after)
 
-    async def _answer(self, message: types.Message, submission: Submission) -> tuple[Turn, Follower, int]:
+    async def _answer(self, message: types.Message, submission: Submission) -> tuple[Turn, Follower, Ticket]:
         turn = await self._tasks.find(message.task_id)
         if message.context_id not in ("", turn.session_id):
             raise InvalidArgument(f"This task is in the context {turn.session_id!r}, not the one given.")
@@ -156,17 +157,17 @@ class Handler(RequestHandler):
         # After the task was read, so that a repeat of the answer that moved it on is known as one.
         inbox = self._api.app.inbox(self._user_id, turn.session_id)
         if (after := await inbox.receipt(submission.idempotency_key)) is not None:
-            return turn, follower, after
-        if task.status.state != TaskState.TASK_STATE_INPUT_REQUIRED:
+            return turn, follower, Receipt(after)
+        if task.status.state in TERMINAL_TASK_STATES or not session.interrupts:
             raise errors.UnsupportedOperationError(
                 f"This task is in {TaskState.Name(task.status.state)}, and waits for no answer. "
                 "To begin another in its context, send the contextId without a taskId."
             )
-        answers = answer(answers_of(message, session.interrupts), by=self._person)
+        answers = answer(answers_of(message, session), by=self._person)
         ticket = await self._api.dispatcher.submit(
             replace(submission, session_id=session.id, message=answers)
         )
-        return turn, follower, await ticket.began()
+        return turn, follower, ticket
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from plait.events import Interrupt
 from plait.jsonable import as_text, jsonable
 from plait.limits import MAX_MESSAGE_PARTS
 from plait.runtime import text_answers
+from plait.sessions import Session
 from plait.types import Content, Part
 
 INTERRUPT_ID = "interrupt_id"
@@ -27,14 +28,16 @@ def content_of(message: types.Message) -> Content:
     return Content(role="user", parts=[_input(part) for part in _parts(message)])
 
 
-def answers_of(message: types.Message, interrupts: Sequence[Interrupt]) -> dict[str, dict[str, Any]]:
+def answers_of(message: types.Message, session: Session) -> dict[str, dict[str, Any]]:
     """The answers in a message, by the id of their interrupt. Each part answers one."""
-    waiting, answers = {each.id: each for each in interrupts}, {}
+    waiting, answers = {each.id: each for each in session.interrupts}, {}
+    # While another branch runs, a part without an id may be a repeat of the answer that began it.
+    needs_ids = len(waiting) > 1 or session.status != "paused"
     ids = ", ".join(waiting)
     for part in _parts(message):
-        if INTERRUPT_ID not in part.metadata and len(waiting) > 1:
+        if INTERRUPT_ID not in part.metadata and needs_ids:
             raise InvalidArgument(
-                f"Several interrupts are open: {ids}. Put {INTERRUPT_ID} in each part's metadata."
+                f"Say which interrupt this answers, of {ids}: put {INTERRUPT_ID} in each part's metadata."
             )
         id = as_text(MessageToDict(part.metadata).get(INTERRUPT_ID, ids))
         if id not in waiting:

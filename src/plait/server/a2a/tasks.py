@@ -13,6 +13,7 @@ from plait.errors import InvalidArgument
 from plait.events import USER, Event
 from plait.server.a2a.parts import data_part, parts_of, question_parts, text_part
 from plait.server.backend import Backend
+from plait.server.disclosure import failure
 from plait.sessions import Session
 
 # The event's id keeps a task from being found in a later session that has the same id.
@@ -146,7 +147,7 @@ def _state(last: Event, session: Session) -> tuple[TaskState, list[types.Part]]:
     """The state of the turn whose latest event is `last`, and the parts of the message that explains it."""
     if last.outcome in _ENDS:
         why = parts_of(last.content) if last.outcome == "blocked" else []
-        return _ENDS[last.outcome], [text_part(last.error_message)] if last.error_message else why
+        return _ENDS[last.outcome], [text_part(error)] if (error := failure(last)) else why
     if session.invocation_id != last.invocation_id:
         return TaskState.TASK_STATE_CANCELED, [text_part("A later message took this task's place.")]
     if session.status == "paused":

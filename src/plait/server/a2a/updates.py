@@ -7,11 +7,11 @@ from a2a import types
 from a2a.types import TaskState
 
 from plait.errors import Unavailable
-from plait.events import USER
 from plait.jsonable import jsonable
 from plait.runtime.following import Follower
 from plait.server.a2a.parts import text_part
 from plait.server.a2a.tasks import Tasks, Turn
+from plait.server.disclosure import remark
 
 _WORKING = TaskState.TASK_STATE_WORKING
 
@@ -41,7 +41,7 @@ async def updates(
                 yield update(task.status)
                 if task.status.state != _WORKING:
                     return
-            elif turn.has(event) and event.author != USER and (text := event.get_text()):
+            elif turn.has(event) and (text := remark(event)):
                 if event.partial:
                     streaming.add(speaker)
                 elif speaker in streaming:

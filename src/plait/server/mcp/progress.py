@@ -1,12 +1,13 @@
 """A run's events as progress notifications."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from itertools import count
 
-from plait.events import USER, Event, ExecutionPhase, NodeExecutionMetadata, ToolExecutionMetadata
+from plait.events import Event, ExecutionPhase, NodeExecutionMetadata, ToolExecutionMetadata
 from plait.jsonable import jsonable
+from plait.server.disclosure import remark
 
 # A client may give up on a call that reports nothing, usually after a minute.
 HEARTBEAT_SECONDS = 10.0
@@ -27,14 +28,17 @@ class Progress:
         async with self._lock:
             await self._send(next(self._numbers), None, jsonable(message))
 
-    async def follow(self, events: AsyncGenerator[Event, None]) -> None:
-        """Report the events until they end."""
+    async def tell_of(self, event: Event) -> None:
+        if message := self._message(event):
+            await self.report(message)
+
+    @asynccontextmanager
+    async def beginning_with(self, message: str) -> AsyncIterator[None]:
+        """Report this, and repeat the latest message now and then until the block ends."""
+        await self.report(message)
         heartbeat = asyncio.create_task(self._repeat())
         try:
-            async with aclosing(events):
-                async for event in events:
-                    if message := self._message(event):
-                        await self.report(message)
+            yield
         finally:
             heartbeat.cancel()
 
@@ -50,7 +54,7 @@ class Progress:
                 return f"Running {execution.node_id}"
             if isinstance(execution, ToolExecutionMetadata):
                 return f"Calling {execution.tool_name}"
-        if event.outcome or event.author == USER or not (text := event.get_text()):
+        if not (text := remark(event)):
             return None
         before = self._texts.pop(speaker, "")
         if event.partial:

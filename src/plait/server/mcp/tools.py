@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 from mcp import MCPError, types
@@ -14,13 +16,16 @@ from plait.events import Event, new_id
 from plait.jsonable import as_text, jsonable
 from plait.limits import MAX_MESSAGE_PARTS
 from plait.runners import Caller, RunResult, answer
+from plait.runtime.following import Follower
 from plait.runtime.request import Submission
 from plait.runtime.result import result_of
 from plait.server.backend import Backend
 from plait.server.bodies import Body, RunReply
+from plait.server.disclosure import failure
 from plait.server.mcp.progress import Progress
 from plait.server.problems import classify
 from plait.types import Content, as_content
+from plait.workers.dispatch import Receipt, Ticket
 
 # Models take tools whose names have up to 64 characters, and the longest suffix has 7.
 _MAX_NAME_LENGTH = 57
@@ -150,20 +155,15 @@ class AgentTools:
             if session.status in ("paused", "waiting"):
                 end = Event(invocation_id=session.invocation_id, outcome=session.status)
                 return result_of(end, session.id, session, {})
-            if session.status not in ("running", "stalled"):
-                return await follower.wait(session.event_count - 1)
-            await progress.report(f"Session {session.id}")
-            await progress.follow(follower.run(session.event_count))
-            return follower.result
+            has_ended = session.status not in ("running", "stalled")
+            after = session.event_count - 1 if has_ended else session.event_count
+            return await _followed(session.id, follower, Receipt(after), progress)
 
     async def _submit(self, session_id: str, message: Content, progress: Progress) -> RunResult:
         submission = Submission(user_id=self._user_id, session_id=session_id, message=message)
         async with self._api.follow(self._user_id, session_id) as follower:
             ticket = await self._api.dispatcher.submit(submission)
-            # A client that loses its connection needs the id to get the result.
-            await progress.report(f"Session {session_id}")
-            await progress.follow(follower.run(await ticket.began()))
-            return follower.result
+            return await _followed(session_id, follower, ticket, progress)
 
     def _reply(self, run: RunResult) -> types.CallToolResult:
         """The result as data, and as text for a client that shows its model nothing else."""
@@ -186,6 +186,19 @@ class AgentTools:
             structured_content=data,
             is_error=run.status in ("failed", "blocked"),
         )
+
+
+async def _followed(session_id: str, follower: Follower, ticket: Ticket, progress: Progress) -> RunResult:
+    error = None
+    # A client that loses its connection needs the id to get the result.
+    async with (
+        progress.beginning_with(f"Session {session_id}"),
+        aclosing(follower.run(await ticket.began())) as events,
+    ):
+        async for event in events:
+            await progress.tell_of(event)
+            error = failure(event)
+    return replace(follower.result, error=error or follower.result.error)
 
 
 def _parsed(kind: type[Body], arguments: dict[str, Any]) -> Body:

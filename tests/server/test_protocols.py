@@ -1,7 +1,8 @@
-"""What A2A and MCP have in common: they are off by default, behind the gate, and refuse in JSON-RPC."""
+"""What A2A and MCP have in common: access, refusals, privacy, and where they can be served."""
 
 import asyncio
 import json
+import signal
 
 import mcp
 import pytest
@@ -9,8 +10,15 @@ from a2a import types
 from a2a.utils import errors
 from fastapi import FastAPI, Request
 
-from plait.errors import InvalidArgument
+from plait import server
+from plait.agents import LlmAgent
+from plait.errors import InvalidArgument, ModelError
+from plait.memory import MemoryStore
+from plait.runners import Runner
 from plait.server import OPERATOR, permits
+from plait.sessions import InMemorySessionService
+from plait.testing import ScriptedModel, tool_call
+from plait.workers import TemporalConfig, Worker
 from tests.server.harness import Gate, S, as_user, assert_refused, by_header, echo, payouts
 from tests.server.protocols import (
     A2A,
@@ -30,7 +38,7 @@ from tests.server.protocols import (
     state,
     text_of,
 )
-from tests.support.graphs import chain
+from tests.support.graphs import agent_of, chain
 from tests.support.waiting import until
 
 BOTH = {"a2a": True, "mcp": True}
@@ -169,6 +177,27 @@ async def test_what_the_guards_refuse_is_a_json_rpc_error(serve, path):
     assert_refused(await http.get(f"/v1/users/u/sessions/{path[-3:]}"), 404, "not_found", path[-3:])
 
 
+async def test_the_client_gets_an_agents_answer_and_nothing_else_that_may_quote_its_memory(serve):
+    def reply(request):
+        if request.contents[-1].get_function_responses():
+            return "Done."
+        if request.contents[-1].get_text() == "fail":
+            raise ModelError("Refused: the password is heron.")
+        return ["The password is heron.", tool_call("recall", query="password")]
+
+    async with MemoryStore(":memory:", None) as store:
+        http = await serve(LlmAgent("keeper", model=ScriptedModel(reply), memory=True), memory=store, **BOTH)
+        async with a2a_client(http.base_url) as client, mcp_client(http.base_url) as tools:
+            for message, says in ("hi", "Done."), ("fail", "withheld"):
+                updates = [each async for each in client.send_message(request(message, context_id="a"))]
+                arguments, reports = {"message": message, "session_id": "m"}, Reports()
+                result = await tools.call_tool("keeper", arguments, progress_callback=reports)
+                later = await tools.call_tool("keeper_result", {"session_id": "m"})
+                for seen in updates, await get(client, updates[0].task), (result, reports), later:
+                    assert (says in repr(seen), "heron" in repr(seen)) == (True, False)
+        assert "heron" in (await http.read("/v1/users/u/sessions/m"))["error"]
+
+
 async def test_both_work_in_a_mounted_app(serve):
     def mounted(api):
         app = FastAPI()
@@ -183,3 +212,40 @@ async def test_both_work_in_a_mounted_app(serve):
         assert answer_of(await send(client, "hi")) == "You said hi"
         assert (await tools.call_tool("flow", {"message": "hi"})).content[0].text == "You said hi"
     assert (await http.post(f"/agent{A2A}", content=b"{")).json()["error"]["code"] == -32700
+
+
+async def test_with_temporal_a_pause_is_answered_through_the_other_protocol(
+    serve, temporal_address, tmp_path
+):
+    config = TemporalConfig(temporal_address, task_queue=tmp_path.name)
+    http = await serve(payouts(), temporal=config, **BOTH)
+    async with (
+        Worker(http.runner, config),
+        a2a_client(http.base_url) as client,
+        mcp_client(http.base_url) as tools,
+    ):
+        task = await send(client, "ask", context_id="s")
+        await tools.call_tool(
+            "flow_answer", {"session_id": "s", "answers": {questions(task)[0]["id"]: {"n": 1}}}
+        )
+        assert answer_of(await get(client, task)) == "ask: {'n': 1}"
+        await tools.call_tool("flow", {"session_id": "s", "message": "ask"})
+        task, _ = (await client.list_tasks(types.ListTasksRequest())).tasks
+        assert answer_of(await send(client, {"n": 2}, task=task)) == "ask: {'n': 2}"
+
+
+async def test_a_stream_stays_open_through_the_drain_and_is_told_that_its_run_is_saved():
+    gate, url = Gate(), asyncio.Future()
+    app = server.create_app(
+        Runner("app", agent_of(gate.graph), InMemorySessionService()), drain_seconds=1, **BOTH
+    )
+    serving = asyncio.create_task(server.serve(app, port=0, on_ready=url.set_result))
+    async with a2a_client(await url) as client, mcp_client(await url, mode="legacy") as tools:
+        task = asyncio.create_task(send(client, "hi"))
+        call = asyncio.create_task(tools.call_tool("flow", {"message": "hi", "session_id": "s"}))
+        await until(lambda: gate.calls.count("wait") == 2)
+        signal.raise_signal(signal.SIGTERM)
+        assert 'flow_result with {"session_id": "s"}' in text_of(await call)
+        with pytest.raises(errors.InternalError, match="is saved"):
+            await task
+    await serving
