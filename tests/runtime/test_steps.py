@@ -20,6 +20,7 @@ from tests.runtime.kinds import KINDS, NOTE, WATCHED, Embedder
 from tests.runtime.outside import Outside
 from tests.support.graphs import IDS, App, link
 from tests.support.processes import ended, process
+from tests.support.storages import lapsed, lease_on
 from tests.support.waiting import until
 
 LOST_ITS_LEASE = 7
@@ -157,6 +158,32 @@ async def test_process_that_lost_its_lease_during_the_call_stores_nothing(world)
         await until(lambda: world.outside.calls)
         await freeze(child, world.url)
         await finish_and_wake(world, child, calls=2)
+
+
+async def test_step_is_not_begun_on_a_reply_that_came_after_the_lease_was_lost(world):
+    """Each commit lands, but the lease has lapsed by the time that its reply comes. At last another takes it."""
+    key, left = SessionKey("app", **IDS), 4
+
+    async def slow_down():
+        storage, commit = app.service._storage, app.service._storage.commit
+
+        async def late_commit(lease, batch):
+            nonlocal left
+            await commit(lease, batch)
+            if left:
+                await lapsed(storage, key)
+                if not (left := left - 1):
+                    await lease_on(storage, key)
+
+        storage.commit = late_commit
+        # The next renewal is the first of them.
+        await lapsed(storage, key)
+
+    world.faults["before"] = slow_down
+    async with world.app(lease_seconds=0.06) as app:
+        with pytest.raises(RunFailed) as failure:
+            await world.start(app)
+    assert (type(failure.value.cause), list(world.outside.calls)) == (LeaseLost, [])
 
 
 async def finish_and_wake(world, child, calls):

@@ -114,9 +114,11 @@ class Step(ABC, Generic[T]):
         if self.has_effects:
             run.head.has_acted |= not (self.is_repeatable or self.is_read_only or self.runs_in_replay)
             await run.writer.commit()
-        # Checked after that commit too, during which the process may have been frozen.
-        if run.writer.lease_in_doubt:
+        # Checked after each commit, since the lease may have lapsed by the time that its reply is read.
+        while run.writer.lease_in_doubt:
             await run.writer.commit()
+            if run.writer.is_closing:
+                break
         with contained:
             return await self.act(*args)
 
