@@ -7,19 +7,18 @@ from contextlib import contextmanager
 from tests.support.waiting import until
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "plait.runners",
-        "plait.memory.search.searcher",
-        "plait.tools.mcp.connection",
-        "plait.testing",
-        "plait.storage.sql",
-        "plait.storage.redis",
-        "jsonschema",
-        "psycopg",
-        "pytest",
-    ]
-)
+PRELOADED = [
+    "plait.runners",
+    "plait.memory.search.searcher",
+    "plait.tools.mcp.connection",
+    "plait.testing",
+    "plait.storage.sql",
+    "plait.storage.redis",
+    "jsonschema",
+    "psycopg",
+    "pytest",
+]
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 def _run(function, arguments):
