@@ -4,6 +4,7 @@ import ast
 import asyncio
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,8 @@ ROOT = Path(__file__).parents[1]
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "examples").rglob("README.md")), *DOCS]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# A block with a title is a file that the reader saves. The page may import it, and its tests run after the page.
+FILE = re.compile(r'^```python title="(.*?)"\n(.*?)^```', re.DOTALL | re.MULTILINE)
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 
 
@@ -38,12 +41,18 @@ def run_page(folder, env):
     code = compile(text_of(Path("page.py")), "page.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     if running := eval(code, vars(main)):
         asyncio.run(running)
+    for path in Path().glob("test_*.py"):
+        for name, test in runpy.run_path(str(path)).items():
+            if name.startswith("test_"):
+                test()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page))], ids=name_of)
 def test_blocks_run(page, tmp_path, request):
     code = "\n".join(BLOCK.findall(text_of(page)))
     (tmp_path / "page.py").write_text(code, encoding="utf-8")
+    for name, text in FILE.findall(text_of(page)):
+        (tmp_path / name).write_text(text, encoding="utf-8")
     env = {key: value for key, value in os.environ.items() if not key.startswith(("PLAIT_", "OPENAI_"))}
     if "TEMPORAL_ADDRESS" in code:
         env["TEMPORAL_ADDRESS"] = request.getfixturevalue("temporal_address")
