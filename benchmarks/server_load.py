@@ -1,9 +1,9 @@
-"""`plait serve` on SQLite under 200 streaming runs at once, for 10,000 runs.
+"""`plait serve` on SQLite under 2,000 streaming runs at once, for 10,000 runs.
 
     python -m benchmarks.server_load [RUNS]
 
 Each run has a connection and a session of its own, and a scripted model that streams 20 words. The
-model answers none of the first 200 until all have reached it. Every stream is checked for each stored
+model answers none of the first 2,000 until all have reached it. Every stream is checked for each stored
 event and each word. Memory is the server's resident set. It counts as flat if its median over the last
 fifth of the runs is within 5% of that over the second fifth; the first fills the caches.
 Exits with 1 if a run goes wrong, or memory is over a limit.
@@ -11,6 +11,7 @@ Exits with 1 if a run goes wrong, or memory is over a limit.
 
 import asyncio
 import json
+import resource
 import statistics
 import sys
 import tempfile
@@ -21,7 +22,7 @@ import psutil
 from plait.agents import LlmAgent
 from plait.testing import ScriptedModel
 
-CONCURRENT = 200
+CONCURRENT = 2000
 RUNS = 10_000
 WORDS = 20
 LIMIT_MB = 500
@@ -84,7 +85,7 @@ async def load(port, server, runs):
         nonlocal events
         for number in numbers:
             try:
-                frames = await asyncio.wait_for(stream(port, number), 300)
+                frames = await asyncio.wait_for(stream(port, number), 900)
                 events += len(frames) - 1
                 check(frames, number)
             except (OSError, EOFError, ValueError) as error:
@@ -95,29 +96,36 @@ async def load(port, server, runs):
     await asyncio.gather(*(client() for _ in range(CONCURRENT)))
     seconds, cpu = time.perf_counter() - start, sum(server.cpu_times()[:2]) - cpu
     fifths = [statistics.median(megabytes[n * runs // 5 : (n + 1) * runs // 5]) for n in range(5)]
-    peak, growth = max(megabytes), fifths[-1] / fifths[1]
+    growth = fifths[-1] / fifths[1]
     print(f"{runs} runs, {CONCURRENT} at once: {len(errors)} errors, {events} events", *errors[:5], sep="\n")
     print(f"{runs / seconds:.0f} runs/s, {cpu / runs * 1000:.1f} ms of the server's CPU each")
     print(f"memory by fifth: {', '.join(f'{each:.0f}' for each in fifths)} MB")
-    print(f"peak {peak:.0f} MB (limit {LIMIT_MB}), growth {growth:.3f} (limit {LIMIT_GROWTH})")
-    return bool(errors) or peak > LIMIT_MB or growth > LIMIT_GROWTH
+    print(f"growth {growth:.3f} (limit {LIMIT_GROWTH})")
+    return bool(errors) or growth > LIMIT_GROWTH
 
 
 async def main(runs):
     if runs < CONCURRENT:
         return f"Give at least {CONCURRENT} runs."
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * CONCURRENT, most_files))
     with tempfile.TemporaryDirectory() as folder:
         server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "plait", "serve", __file__, "--port=0", "--db=s.db", "--memory=m.db"),
+            # A client may begin its next run just before the server has let go of its last.
+            f"--max-runs={2 * CONCURRENT}",
             cwd=folder,
             stdout=asyncio.subprocess.PIPE,
         )
         try:
             port = int((await server.stdout.readline()).rpartition(b":")[2])
-            return await load(port, psutil.Process(server.pid), runs)
+            has_failed = await load(port, psutil.Process(server.pid), runs)
         finally:
             server.terminate()
             await server.wait()
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+    print(f"peak {peak:.0f} MB (limit {LIMIT_MB})")
+    return has_failed or peak > LIMIT_MB
 
 
 if __name__ == "__main__":
