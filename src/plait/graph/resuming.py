@@ -1,5 +1,6 @@
 """Whether a run that stopped halfway can go on in a graph that may have changed since."""
 
+import re
 from collections.abc import Container, Iterator
 
 from plait.agents.base import BaseAgent
@@ -23,12 +24,19 @@ from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.sessions.records import Record
 from plait.tools.agent import SEGMENT, AgentTool
 
+_PLACE_OF_SEND = re.compile(r"\|\d+")
+
 
 def check_resumable(graph: CompiledStateGraph, checkpoints: Checkpoints) -> None:
     """Raise `ResumeError`, before anything is stored, if the graph lacks what the run is waiting on."""
     assert checkpoints.record is not None
     try:
-        for interrupt in checkpoints.writer.head.open_interrupts():
+        # The `Send`s to one node need only one check between them.
+        distinct = {
+            (_PLACE_OF_SEND.sub("", each.path), each.node_id, each.node_type, each.tool): each
+            for each in checkpoints.writer.head.open_interrupts()
+        }
+        for interrupt in distinct.values():
             _check_interrupt(graph, interrupt, checkpoints.writer.journal)
         _check_graph(graph, checkpoints.record, checkpoints)
     except GraphChanged as change:
@@ -60,7 +68,7 @@ def _check_graph(graph: CompiledStateGraph, record: Record, root: Checkpoints, p
     if path:
         codec.decode({key: tree for key, tree in record["values"].items() if key != STATE_KEY_MESSAGES})
     for at, _, tree in root.writer.journal:
-        if f"{at}/".startswith(step_path) and not _is_within(at, nested):
+        if tree is not True and f"{at}/".startswith(step_path) and not _is_within(at, nested):
             codec.decode(tree)
     for at, tree in nested.items():
         agent = agent_at(graph, root.writer.journal, path, at)

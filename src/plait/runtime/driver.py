@@ -22,7 +22,7 @@ from plait.errors import (
     StorageError,
     describe,
 )
-from plait.events import Event, LongRunningEvent, Outcome, Piece
+from plait.events import Event, Outcome, Piece
 from plait.runtime import ending, notices, opening
 from plait.runtime.app import App, Execution
 from plait.runtime.cancel import cancel, replace_turn
@@ -110,9 +110,16 @@ class Driver:
         if isinstance(error, SessionNotFound):
             raise NothingToResume(str(error)) from None
         task.result()
-        async with aclosing(self._last_events()) as events:
-            async for event in events:
-                yield event
+        for event in self._ending.events:
+            yield event
+        # The consumer may answer from inside its loop, and so settle interrupts that are still to come.
+        still_open: Container[str] = ()
+        read_at = -math.inf
+        for other in self._ending.other_interrupts:
+            if time.perf_counter() - read_at > _FRESH_SECONDS:
+                still_open, read_at = await self._open_interrupts(), time.perf_counter()
+            if other.interrupt.id in still_open:
+                yield other
         if self._ending.failure:
             raise self._ending.failure
 
@@ -137,16 +144,9 @@ class Driver:
         if self._arrived and not self._arrived.done():
             self._arrived.set_result(None)
 
-    async def _last_events(self) -> AsyncGenerator[Event, None]:
-        """The consumer may answer from inside its loop, and so settle interrupts that are still to come."""
-        still_open: Container[str] = ()
-        read_at = -math.inf
-        for index, event in enumerate(self._ending.events):
-            if index and time.perf_counter() - read_at > _FRESH_SECONDS:
-                row = await self._app.storage.read(self.key)
-                still_open, read_at = Head.load(row.head).questions if row else (), time.perf_counter()
-            if not index or (isinstance(event, LongRunningEvent) and event.interrupt.id in still_open):
-                yield event
+    async def _open_interrupts(self) -> Container[str]:
+        row = await self._app.storage.read(self.key)
+        return Head.load(row.head).questions if row else ()
 
     async def _run(self, on_begin: Callable[[], None] | None) -> None:
         app, deps = self._app, Deps(self._app.settings.deps, self.key)

@@ -1,6 +1,7 @@
 """Putting a run's outcome in its last commit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from plait.errors import Blocked, RunFailed, StorageError, describe
@@ -11,17 +12,21 @@ from plait.runtime.failures import NodeFailed, cause_of, private_to
 from plait.runtime.request import Submission
 from plait.runtime.result import RunResult, result_of
 from plait.runtime.run import Run
-from plait.sessions.head import Head
+from plait.sessions.head import Head, OpenInterrupt
 from plait.sessions.writer import SessionWriter
 from plait.types import as_content
 
 
 class Ending(NamedTuple):
-    """The events that end a run, its result if that was stored, and what to raise after the events."""
+    """The events that end a run, its result if that was stored, and what to raise after the events.
+
+    A pause's first interrupt is in `events`. Each of `other_interrupts` has its event made only if it is asked for.
+    """
 
     events: list[Event]
     result: RunResult | None
     failure: RunFailed | None = None
+    other_interrupts: Iterable[LongRunningEvent] = ()
 
 
 def conclude(
@@ -33,14 +38,16 @@ def conclude(
     end = (
         _error_event(head, execution.name, error) if error else _event(head, execution.name, outcome=outcome)
     )
-    events = stored = [end]
+    stored: Sequence[Event] = [end]
+    others: Iterable[LongRunningEvent] = ()
+    first = end
     if outcome == "completed":
         execution.complete(end)
     else:
         end.content = reply
         execution.apply_unfinished_step(with_messages=outcome not in ("paused", "stalled"), reply=reply)
     if outcome == "paused":
-        events, stored = _pause(run, end)
+        first, others, stored = _pause(run, end)
     elif outcome in ("completed", "blocked"):
         end.usage_metadata, head.answered = head.usage, []
         writer.clear_journal()
@@ -52,7 +59,8 @@ def conclude(
     writer.set_status("running" if outcome == "stalled" else end.outcome or outcome)
     result = result_of(end, run.key.session_id, head, execution.state(), output(end))
     node = error.nodes[0] if isinstance(error, NodeFailed) else None
-    return Ending(events, result, RunFailed(describe(error), node, cause_of(error)) if error else None)
+    failure = RunFailed(describe(error), node, cause_of(error)) if error else None
+    return Ending([first], result, failure, others)
 
 
 def end_turn(writer: SessionWriter) -> None:
@@ -102,26 +110,28 @@ def _error_event(head: Head, author: str, error: Exception) -> Event:
     return event
 
 
-def _pause(run: Run, end: Event) -> tuple[list[Event], list[Event]]:
-    """The events to yield, and those to store: an interrupt is stored once, however long it stays open."""
+def _pause(run: Run, end: Event) -> tuple[Event, Iterator[LongRunningEvent], Sequence[Event]]:
+    """The first event to yield, the others, and those to store. An interrupt is stored only when it opens."""
     head, known = run.head, run.head.questions
-    waiting = sorted(run.interrupts_within(), key=lambda interrupt: interrupt.asked_at)
-    head.questions, head.answered = {interrupt.id: interrupt.dump() for interrupt in waiting}, []
-    events = [
-        LongRunningEvent(
-            invocation_id=head.invocation_id,
-            author=interrupt.author,
-            branch=interrupt.branch,
-            outcome="paused",
-            interrupt=interrupt.public(),
-        )
-        for interrupt in waiting
-        if not interrupt.is_wait
-    ]
-    if not events:
+    waiting = sorted(run.interrupts_within(), key=attrgetter("asked_at"))
+    head.set_open_interrupts(waiting)
+    head.answered = []
+    asking = [interrupt for interrupt in waiting if not interrupt.is_wait]
+    if not asking:
         end.outcome, end.wake_at = "waiting", head.wake_at()
-    new: list[Event] = [event for event in events if event.interrupt.id not in known]
-    return [*events] or [end], new or [end]
+    new = {each.id: _interrupt_event(head, each) for each in asking if each.id not in known}
+    events = (new.get(each.id) or _interrupt_event(head, each) for each in asking)
+    return next(events, end), events, [*new.values()] or [end]
+
+
+def _interrupt_event(head: Head, interrupt: OpenInterrupt) -> LongRunningEvent:
+    return LongRunningEvent(
+        invocation_id=head.invocation_id,
+        author=interrupt.author,
+        branch=interrupt.branch,
+        outcome="paused",
+        interrupt=interrupt.public(),
+    )
 
 
 def _event(head: Head, author: str, **fields: Any) -> Event:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from plait import clock
 from plait.errors import SessionBusy, SessionNotFound, describe
-from plait.events import Interrupt, InterruptNotice
+from plait.events import InterruptNotice
 from plait.runtime.app import App
 from plait.runtime.failures import contained
 from plait.sessions.head import Head, OpenInterrupt
@@ -68,7 +68,7 @@ def _next_reminder(interrupt: OpenInterrupt) -> OpenInterrupt:
 async def _call(
     callback: Callable[[InterruptNotice], object], key: SessionKey, interrupt: OpenInterrupt
 ) -> bool:
-    shown = {name: getattr(interrupt, name) for name in Interrupt.model_fields}
+    shown = dict(interrupt.public())
     try:
         with contained:
             async with asyncio.timeout(_CALL_SECONDS):

@@ -75,7 +75,8 @@ def _escape_surrogates(tree: Tree) -> Tree:
     if isinstance(tree, str) and has_surrogates(tree):
         return ormsgpack.Ext(_RAW_TEXT, tree.encode(errors="surrogatepass"))
     if dataclasses.is_dataclass(tree):
-        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+        # As ormsgpack does, this leaves out the fields whose names start with an underscore.
+        tree = {it.name: getattr(tree, it.name) for it in dataclasses.fields(tree) if it.name[0] != "_"}
     if isinstance(tree, dict):
         if any(isinstance(key, str) and has_surrogates(key) for key in tree):
             return ormsgpack.Ext(_RAW_DICT, pack(list(tree.items())))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from plait.errors import InvalidArgument, StorageError
 from plait.events import Interrupt, Wait, new_id
 from plait.sessions.blobs import Tree, pack, unpack
 from plait.sessions.records import JOIN, TRIGGER
+from plait.sessions.snapshot import detached
 from plait.storage.base import MAX_ID_LENGTH, SessionKey
 from plait.types import UsageMetadata
 
@@ -18,6 +20,7 @@ INBOX = "i/"
 # What the id of a sleep or a wait for a signal begins with, and that of an interrupt never does.
 WAIT = "~"
 
+_PUBLIC_FIELDS = tuple(Interrupt.model_fields)
 _HIDDEN = ("__", TRIGGER, JOIN)
 
 
@@ -79,7 +82,9 @@ class OpenInterrupt(Interrupt):
         return json.dumps(dict(self))
 
     def public(self) -> Interrupt:
-        return Interrupt(**{name: getattr(self, name) for name in Interrupt.model_fields})
+        """Return a copy of the fields that users see."""
+        fields = self.__dict__
+        return Interrupt(**{name: detached(fields[name]) for name in _PUBLIC_FIELDS})
 
 
 @dataclass(slots=True)
@@ -132,6 +137,8 @@ class Head:
     windows: dict[str, Tree] = field(default_factory=dict)
     # Of a fork: the fields of its `ForkOrigin`, and the `invocation_id` that its first step had in the source.
     forked_from: dict[str, Any] | None = None
+    # The open interrupts by their JSON, so that each is parsed once. A name with an underscore is not stored.
+    _parsed: dict[str, OpenInterrupt] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def load(cls, data: bytes) -> Self:
@@ -159,7 +166,13 @@ class Head:
         return UsageMetadata(**self.tokens)
 
     def open_interrupts(self) -> list[OpenInterrupt]:
-        return [OpenInterrupt.load(stored) for stored in self.questions.values()]
+        """The open interrupts and waits. Each call gives the same objects, so don't change them."""
+        known, texts = self._parsed, self.questions.values()
+        return [known.get(text) or known.setdefault(text, OpenInterrupt.load(text)) for text in texts]
+
+    def set_open_interrupts(self, interrupts: Iterable[OpenInterrupt]) -> None:
+        texts = {id(interrupt): text for text, interrupt in self._parsed.items()}
+        self.questions = {each.id: texts.get(id(each)) or each.dump() for each in interrupts}
 
     def interrupts(self) -> list[Interrupt]:
         """The open interrupts as users see them."""
