@@ -1,8 +1,6 @@
 """The session as a run's own code sees it. A long session's events are loaded only for code that reads them."""
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 
 from plait.events import Event
@@ -11,6 +9,7 @@ from plait.runtime.run import Run
 from plait.sessions import Session
 from plait.sessions.blobs import Blobs, unpack
 from plait.sessions.codec import Codec
+from plait.sessions.deferred import wait_for
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_RESPONSES
 from plait.sessions.leases import not_found
 from plait.sessions.session import summary
@@ -67,8 +66,6 @@ class _LazySession(Session):
 
 
 def _read_earlier_events(writer: SessionWriter) -> list[Event]:
-    """Block until the events of earlier runs are read. An attribute can't be awaited."""
-
     async def read() -> list[Event]:
         count = writer.row.event_count
         trees = list(map(unpack, await writer.storage.events(writer.key, 0, count)))
@@ -79,8 +76,7 @@ def _read_earlier_events(writer: SessionWriter) -> list[Event]:
         await codec.blobs.fetch(writer.storage, writer.key, trees)
         return list(map(codec.decode, trees))
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, read()).result()
+    return wait_for(read())
 
 
 def _visible(events: list[Event], scope: Scope) -> list[Event]:

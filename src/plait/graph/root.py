@@ -6,6 +6,7 @@ from typing import Any
 from plait.agents.base import BaseAgent
 from plait.agents.history import input_text, turn_start
 from plait.agents.loop import ToolLoop
+from plait.agents.window.bookmarks import messages_behind_windows
 from plait.errors import ResumeError
 from plait.events import Event
 from plait.graph.agent import GraphAgent
@@ -14,6 +15,7 @@ from plait.graph.deploys.session import Upgrader
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.graph_run import GraphRun
 from plait.graph.resuming import check_resumable
+from plait.runtime.old_messages import defer_old_messages
 from plait.runtime.opening import Postponed
 from plait.runtime.run import Run
 from plait.runtime.steering import steering_of
@@ -71,6 +73,7 @@ class RootRun:
         return Snapshot(self._checkpoints.state or self._last_state, self._schema.growing)
 
     async def load_state(self, *, keeps_turn: bool = False) -> None:
+        await self._defer_old_messages()
         await self._writer.load_journal()
         if self._writer.head.journaled and (record := await self._checkpoints.latest()):
             # The turn before did not end. After a crash, nobody has added what was done in its last step.
@@ -109,7 +112,14 @@ class RootRun:
     def _upgrade_recorded(self, state: dict[str, Tree], version: int) -> dict[str, Tree]:
         return self._upgrader.upgrade_recorded(self._checkpoints, state, version)
 
+    async def _defer_old_messages(self) -> None:
+        head = self._writer.head
+        # A reducer of the user's, and an upgrade, may read every message.
+        if head.windows and self._schema.can_restate and self._upgrader.is_current(head):
+            await defer_old_messages(self._graph.run, await messages_behind_windows(self._writer))
+
     async def reopen_turn(self) -> None:
+        await self._defer_old_messages()
         version = self._writer.head.graph_version
         await self._writer.load_journal()
         if not (record := await self._checkpoints.latest()):

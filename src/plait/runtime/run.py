@@ -36,8 +36,9 @@ class Settings:
     record: bool = True
     # What a replay puts in place of the log that records.
     step_log: "Callable[[Run], StepLog] | None" = None
-    # Set once its code has read a long session's `ctx.session.events`. From then on they are loaded ahead.
+    # Set once its code has had to wait for a long session's events, or old messages. They are then loaded ahead.
     reads_events: bool = False
+    reads_old_messages: bool = False
 
 
 class Run:

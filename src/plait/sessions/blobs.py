@@ -7,7 +7,7 @@ are stored. A blob is a tree that is stored under its hash, and a chunk is a blo
 import base64
 import dataclasses
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import ormsgpack
@@ -138,12 +138,13 @@ async def read_blobs(storage: Storage, key: SessionKey, names: Collection[str]) 
 class Blobs:
     """The blobs of one session that this process knows to be stored, or is about to store.
 
-    Every blob that a known blob refers to is known too.
+    Every blob that a known blob refers to is known too, but for the `deferred` ones, which `trees` loads on demand.
     """
 
     def __init__(self) -> None:
         self.trees: dict[str, Tree] = {}
         self.unsaved: dict[str, bytes] = {}
+        self.deferred: Container[str] = ()
         self.size = 0
 
     def add(self, tree: Tree, data: bytes | None = None) -> str:
@@ -181,7 +182,11 @@ class Blobs:
     async def fetch(self, storage: Storage, key: SessionKey, trees: Iterable[Tree]) -> None:
         """Load all that `trees` name, with one query for each level of nesting."""
         found: dict[str, Tree] = {}
-        while names := {name for name in references(trees) if name not in self.trees and name not in found}:
+        while names := {
+            name
+            for name in references(trees)
+            if name not in self.trees and name not in found and name not in self.deferred
+        }:
             level = {}
             for name, data in (await read_blobs(storage, key, names)).items():
                 level[name] = unpack(data)

@@ -22,6 +22,7 @@ from plait.limits import MAX_VALUE_BYTES, MAX_VALUE_DEPTH
 from plait.sessions import objects
 from plait.sessions.allowlist import Allowlist, is_genai, name_of
 from plait.sessions.blobs import Blobs, Tag, Tree, has_surrogates, top_parts
+from plait.sessions.deferred import UnloadedMessage, loaded
 from plait.sessions.snapshot import CopyOnReadList, Snapshot
 
 # Plait wraps a user's values in up to this many levels for an update, and as many again for storage.
@@ -177,6 +178,8 @@ class Codec:
         kind = type(value)
         if kind in _SCALARS:
             return _SCALARS[kind](value)
+        if kind is UnloadedMessage:
+            return self._encode(loaded(value), depth + 1)
         if kind is OrderedDict or kind is Counter:
             return [Tag.MAPPING, kind.__name__, self._encode(dict(value), depth + 1)]
         if kind is defaultdict:

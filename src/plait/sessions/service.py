@@ -15,6 +15,7 @@ from plait.sessions import history
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs, Tag, Tree, unpack
 from plait.sessions.codec import Codec
+from plait.sessions.deferred import load_before_deleting
 from plait.sessions.head import INBOX, Head, check_id, session_key, state_only
 from plait.sessions.history import EVENTS_PER_READ
 from plait.sessions.leases import Leases, not_found
@@ -347,6 +348,7 @@ class SessionService:
             ):
                 pruned.sessions += await self._delete(key)
             elif keep:
+                await load_before_deleting(key)
                 steps = await history.prune(writer, keep)
                 await writer.release()
                 pruned.steps += steps
@@ -358,6 +360,7 @@ class SessionService:
 
     async def _delete(self, key: SessionKey) -> bool:
         self._leases.recent.take(key)
+        await load_before_deleting(key)
         return await self._storage.delete(key)
 
     async def _rows(self, query: Query) -> AsyncIterator[SessionRow]:

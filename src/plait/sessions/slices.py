@@ -76,6 +76,12 @@ class SliceReader:
         value = await self._items(after, start, after.length)
         return Change("append" if kept else "set", value, after.length, start - kept)
 
+    async def first_chunks(self, tree: Tree, count: int) -> dict[str, int]:
+        """Return the fewest chunks that hold as many as they can of a list's first `count` items, with their sizes."""
+        outline = await self._outline(tree)
+        parts = await self._cover(outline, 0, count) if outline and outline.tag == Tag.LIST else []
+        return {part.tree[1]: part.stop - part.start for part in parts if _is(part.tree, Tag.CHUNK)}
+
     async def _items(self, outline: Outline, start: int, stop: int) -> Any:
         return await self.whole([outline.tag, *(it.tree for it in await self._cover(outline, start, stop))])
 

@@ -7,20 +7,27 @@ leaves the others as they are. A large dict is stored the same way, as its pairs
 import itertools
 import operator
 import warnings
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from plait.sessions.blobs import FAN_OUT, Tag, Tree, digest, pack, top_parts
 from plait.sessions.codec import Codec
+from plait.sessions.deferred import TreesWithDeferred
+from plait.sessions.keys import STATE_KEY_MESSAGES
 
 
 @dataclass(frozen=True, slots=True)
 class Chunked:
-    """A list or dict with its encoding: `levels[0]` has each item's tree, and each further level its full chunks."""
+    """A list or dict with its encoding: `levels[0]` has each item's tree, and each further level its full chunks.
+
+    The trees within deferred chunks are not known. All of those lie among the first `deferred` items.
+    """
 
     items: Any
     levels: list[list[Tree]]
+    deferred: int = 0
 
 
 class Values:
@@ -64,9 +71,12 @@ class Values:
         kept = _common_prefix_length(items, known.items)
         if type(items) is dict:
             kept = min(kept, _common_prefix_length(items.values(), known.items.values()))
+        if kept < known.deferred:
+            known, kept = Chunked([], [[]]), 0
         rest = itertools.islice(items.items(), kept, None) if type(items) is dict else items[kept:]
         fresh = [blobs.shorten(self.codec.encode(item, what, bounded=False)) for item in rest]
-        return Chunked(items.copy(), blobs.chunk_levels(known.levels[0][:kept] + fresh, known.levels, kept))
+        levels = blobs.chunk_levels(known.levels[0][:kept] + fresh, known.levels, kept)
+        return Chunked(items.copy(), levels, known.deferred)
 
     def decode(self, key: str, tree: Tree) -> Any:
         blobs = self.codec.blobs.trees
@@ -78,13 +88,11 @@ class Values:
         known = self._cached(key, kind)
         # As bytes, and below by identity: to `==`, 1 is the same as 1.0 and True.
         if pack(tree[1:]) != pack(top_parts(known.levels)):
-            levels: list[list[Tree]] = [[]]
-            for part in tree[1:]:
-                _add_to_levels(part, blobs, levels)
+            levels, deferred = _levels_of(tree[1:], self.codec, may_defer=key == STATE_KEY_MESSAGES)
             kept = _common_prefix_length(levels[0], known.levels[0])
             before = itertools.islice(known.items if kind is list else known.items.items(), kept)
             fresh = map(self.codec.decode, levels[0][kept:])
-            known = self.lists[key] = Chunked(kind(itertools.chain(before, fresh)), levels)
+            known = self.lists[key] = Chunked(kind(itertools.chain(before, fresh)), levels, deferred)
         return known.items.copy()
 
 
@@ -93,13 +101,29 @@ def _common_prefix_length(first: Collection[Any], second: Collection[Any]) -> in
     return next(differences, min(len(first), len(second)))
 
 
-def _add_to_levels(part: Tree, blobs: dict[str, Tree], levels: list[list[Tree]]) -> int:
-    """Add a part, and all within it, to `levels`. Returns its level."""
-    level = 0
-    if type(part) is list and part[0] == Tag.CHUNK:
-        for inner in blobs[part[1]][1:]:
-            level = _add_to_levels(inner, blobs, levels) + 1
-    if level == len(levels):
-        levels.append([])
-    levels[level].append(part)
-    return level
+def _levels_of(parts: list[Tree], codec: Codec, *, may_defer: bool) -> tuple[list[list[Tree]], int]:
+    """Return the `levels` and `deferred` of a stored list. An unloaded message stands for its own tree."""
+    blobs, allowed = codec.blobs.trees, codec.allowed
+    chunks = blobs.deferred if may_defer and isinstance(blobs, TreesWithDeferred) else None
+    levels: defaultdict[int, list[Tree]] = defaultdict(list, {0: []})
+    deferred = 0
+
+    def add(part: Tree) -> int:
+        """Add a part and all within it, and return its level."""
+        nonlocal deferred
+        level, is_chunk = 0, type(part) is list and part[0] == Tag.CHUNK
+        if is_chunk and chunks and part[1] in chunks.sizes:
+            within: list[Any] = chunks.messages(part[1], lambda own, tree: Codec(allowed, own).decode(tree))
+            while len(within) > 1:
+                levels[level] += within
+                level, within = level + 1, [None] * (len(within) // FAN_OUT)
+            deferred = len(levels[0])
+        elif is_chunk:
+            for inner in blobs[part[1]][1:]:
+                level = add(inner) + 1
+        levels[level].append(part)
+        return level
+
+    for part in parts:
+        add(part)
+    return list(levels.values()), deferred

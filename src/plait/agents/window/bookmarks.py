@@ -7,6 +7,7 @@ from typing import Any
 from plait.runtime.context import Scope
 from plait.runtime.step import call_step
 from plait.sessions.keys import STATE_KEY_MESSAGES
+from plait.sessions.writer import SessionWriter
 from plait.types import Content
 
 _LASTING, _LATEST = "lasting", "latest"
@@ -26,6 +27,14 @@ class Bookmark:
     reported: int = 0
     estimated: int = 0
     blocks: int = 0
+
+
+async def messages_behind_windows(writer: SessionWriter) -> int:
+    """Return how many of the session's first messages no window will send or summarize again."""
+    stored = [tree for trees in writer.head.windows.values() for tree in trees.values()]
+    await writer.fetch(stored)
+    bookmarks = [Bookmark(*fields) for _, *fields in map(writer.codec.decode, stored)]
+    return min((each.summarized or each.cut for each in bookmarks if each.cut), default=0)
 
 
 class Bookmarks:

@@ -13,6 +13,7 @@ from plait.graph.plan import GraphChanged, Plan
 from plait.graph.resuming import agent_at, family, nested_checkpoints
 from plait.sessions.blobs import Tree, digest
 from plait.sessions.codec import Codec
+from plait.sessions.head import Head
 from plait.sessions.records import Record
 
 
@@ -34,11 +35,15 @@ class Upgrader:
         self.renamed = {old: new for _, plan in plans for old, new in plan.renamed.items()}
         self.has_changes = any(plan.version > 1 or plan.renamed for _, plan in plans)
 
+    def is_current(self, head: Head) -> bool:
+        """Whether the session has been through this graph's migrations and renames."""
+        return (head.graph_version, head.renames) == (self._graph._plan.version, self._digest)
+
     async def upgrade_state(self, checkpoints: Checkpoints) -> None:
         """Upgrade the state that a finished turn has left."""
         head, version = checkpoints.writer.head, self._graph._plan.version
         # A session that has never run has the state that its maker gave it, which is taken to be current.
-        if head.checkpoints and (head.graph_version, head.renames) != (version, self._digest):
+        if head.checkpoints and not self.is_current(head):
             await checkpoints.writer.fetch(head.state.values())
             head.state = self._upgrade(checkpoints).state(head.state, head.graph_version)
         head.graph_version, head.renames = version, self._digest
