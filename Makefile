@@ -20,6 +20,7 @@ test: .venv/dev.stamp bytecode
 
 chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.chaos --faults 200
+	$(BIN)/python -m tests.chaos.crowd --faults 1000
 	$(BIN)/python -m tests.chaos.due --count 1000
 
 bench: .venv/dev.stamp bytecode .services/peer/stamp .services/turn-peers/stamp

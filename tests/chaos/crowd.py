@@ -113,7 +113,7 @@ class Customer:
         return await persistently(partial(sessions.get_session, app_name=desk.APP, **self._ids, **options))
 
 
-async def trial(site, total, rng, servers=(), *, customers=16, crash_every=25, deploy_every=40):
+async def trial(site, total, rng, servers=(), *, customers=12, crash_every=25, deploy_every=40):
     """Gives what was counted, and what went wrong by customer. Their evidence is then in the site's folder."""
     counts, problems, book, numbers = Counter(), {}, Ledger(site.ledger), itertools.count(1)
     runner, agent = site.runner(1), cache(desk.build)

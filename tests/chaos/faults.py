@@ -25,7 +25,7 @@ class Faults(ExitStack):
         super().__init__()
         self.version = 1
         self._site, self._book, self._rng, self._counts = site, book, rng, counts
-        # Each process's version, and those that are frozen or leaving.
+        # Each process's version, and those that are frozen, dying or leaving.
         self._versions, self._taken = {}, set()
         self._stacks = {}
         # For each user, how many different calls had been made at each fault that hit their run.
@@ -41,11 +41,10 @@ class Faults(ExitStack):
         counts, servers = self._counts, itertools.cycle(servers)
         async with asyncio.TaskGroup() as tasks:
             while (number := counts["kills"] + counts["freezes"] + 1) <= total:
-                child = await self._victim()
-                if counts["freezes"] < counts["kills"] and len(self._taken) < MAX_FROZEN:
+                self._taken.add(child := await self._victim())
+                if counts["freezes"] < counts["kills"] and len(self._taken) <= MAX_FROZEN:
                     kind = "freezes"
                     await freeze(child, self._site.memory)
-                    self._taken.add(child)
                     tasks.create_task(self._wake(child))
                 else:
                     kind = "kills"
@@ -62,7 +61,7 @@ class Faults(ExitStack):
                     await self._crash(server)
 
     async def _victim(self):
-        calls = self._book.read().calls + self._rng.randint(1, 20)
+        calls = self._book.read().calls + self._rng.randint(1, 8)
         while True:
             await asyncio.sleep(self._rng.uniform(0, 0.06))
             book, free = self._book.read(), [it for it in self._versions if it not in self._taken]
@@ -98,7 +97,6 @@ class Faults(ExitStack):
                 ledger.write(self._site.ledger, "stops", child.pid)
                 child.terminate()
                 await self._replace(child, 0, -signal.SIGTERM)
-                self._taken.remove(child)
 
     async def _crash(self, server):
         await asyncio.to_thread(server.kill)
@@ -109,6 +107,7 @@ class Faults(ExitStack):
     async def _replace(self, child, *codes):
         assert await ended(child) in codes, f"A process ended with {child.exitcode}."
         del self._versions[child]
+        self._taken.remove(child)
         self._stacks.pop(child).close()
         self._start()
 
