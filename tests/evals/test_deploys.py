@@ -3,12 +3,15 @@
 import pytest
 from pydantic import create_model
 
+from plait.agents import Learning, Window
 from plait.errors import RunFailed
 from plait.evals import Recording, replay
 from plait.graph import GraphAgent, Send, State, StateGraph, interrupt
+from plait.memory import MemoryStore
 from plait.runners import Runner, answer
 from plait.sessions import InMemorySessionService
-from plait.testing import ScriptedModel
+from plait.testing import ScriptedModel, tool_call
+from plait.tools import FunctionTool
 
 IDS = {"user_id": "u", "session_id": "s"}
 
@@ -96,3 +99,42 @@ async def test_each_version_can_replay_just_the_turns_that_it_ran(tmp_path):
         4: "It was run by versions 1 to 2 of the graph, and this is version 1.",
         5: "It was run by version 2 of the graph, and this is version 1.",
     }
+
+
+def clerk(version):
+    def pay():
+        """Pay."""
+
+    def reply(request):
+        return tool_call("pay") if request.contents[-1].get_text() == "pay" else "I have noted that. " * 9
+
+    def learn(request):
+        return {"facts": [{"quote": "I play the oboe", "fact": "The user plays the oboe.", "replaces": None}]}
+
+    graph = StateGraph().set_entry_point(name := f"clerk_{version}")
+    graph.add_llm_node(
+        name,
+        ScriptedModel(reply),
+        "Help.",
+        [FunctionTool(pay, require_approval=True)],
+        window=Window(1100, summarizer=ScriptedModel(lambda request: "Much was noted.")),
+        memory=Learning(ScriptedModel(learn)),
+        formerly=[f"clerk_{each}" for each in range(1, version)],
+    )
+    return GraphAgent("desk", graph=graph.compile(version=version))
+
+
+async def test_renamed_node_with_summaries_and_memory_replays_after_each_of_two_deploys():
+    sessions, question = InMemorySessionService(), None
+    async with MemoryStore(":memory:", embedder=None) as memory:
+        for version in 1, 2, 3:
+            runner = Runner("shop", clerk(version), sessions, memory)
+            if question:
+                await runner.run(answer({question.id: {"status": "approved"}}), **IDS)
+            for _ in range(4):
+                await runner.run("I play the oboe. " + "It is a long story. " * 9, **IDS)
+            [question] = (await runner.run("pay", **IDS)).interrupts
+            recording = await Recording.of(sessions, app_name="shop", **IDS)
+            report = await replay(clerk(version), recording)
+            assert (report.ok, report.compared) == (True, 5 * version), str(report)
+            assert f"clerk_{version}/summary 0".encode() in recording.dumps()
