@@ -1,6 +1,7 @@
 import pytest
 
 from tests.server.harness import Servers
+from tests.server.inspector_browser import start, tab, visitor  # noqa: F401
 
 
 @pytest.fixture

@@ -10,8 +10,10 @@ from unittest.mock import patch
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
+import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from tests.server.harness import Servers
 from tests.support.requirements import require
 from tests.support.servers import HOST, Server
 
@@ -103,9 +105,13 @@ class Person:
         """Chromium itself logs each request that is refused or finds no server."""
         self._expected.append(pattern)
 
-    async def visit(self, url):
+    async def visit(self, url, **address):
         self._url = url
-        await self.page.goto(f"{url}#{urlencode({'user': self.user})}")
+        await self.page.goto(f"{url}#{urlencode({'user': self.user, **address})}")
+
+    async def open(self, client, session="s", user="u", **address):
+        """Go to a session of a server in this process."""
+        await self.visit(f"{client.base_url}/", user=user, session=session, **address)
 
     async def say(self, message):
         box = self.page.get_by_role("textbox", name="Message")
@@ -139,3 +145,24 @@ class Person:
                 return
             await self.page.keyboard.press(key)
         raise AssertionError(f"{key} never reaches {target}")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def tab():
+    async with chromium() as browser:
+        yield await browser.new_page()
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def visitor(tab, request):
+    async with Person(tab, user=request.node.name[5:30]) as person:
+        yield person
+    assert person.faults == []
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def start(visitor):
+    """As `serve`, for a server that the visitor leaves before it stops."""
+    async with Servers() as servers:
+        yield servers.start
+        await visitor.leave()

@@ -15,7 +15,7 @@ from plait.runners import Caller
 from plait.server import OPERATOR
 from plait.testing import ScriptedModel
 from tests.server.harness import Gate, Servers, payouts, refunds
-from tests.server.inspector_browser import Person, PlaitServe, chromium
+from tests.server.inspector_browser import PlaitServe
 from tests.support.graphs import agent_of, link
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -24,23 +24,10 @@ APP = Path(__file__).with_name("inspector_app.py")
 MARKUP = '<img src=x onerror="document.title=`hacked`"><b id=injected>bold</b>'
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def tab():
-    async with chromium() as browser:
-        yield await browser.new_page()
-
-
 @pytest.fixture(scope="module")
 def server(tab):
     with PlaitServe(APP) as server:
         yield server
-
-
-@pytest_asyncio.fixture(loop_scope="module")
-async def visitor(tab, request):
-    async with Person(tab, user=request.node.name[5:30]) as person:
-        yield person
-    assert person.faults == []
 
 
 @pytest_asyncio.fixture(loop_scope="module")

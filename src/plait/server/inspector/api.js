@@ -14,9 +14,12 @@ export class ApiError extends Error {
   }
 }
 
+const STATUS_OF_CODE = { unauthorized: 401, forbidden: 403, not_found: 404, conflict: 409 };
 const unreachable = () => new ApiError(0, "The server doesn't answer.");
 
 export class Api {
+  /** Called with its path when a request is refused for who makes it. */
+  onDenied = () => {};
   #askForToken;
   #asking = null;
 
@@ -25,17 +28,22 @@ export class Api {
     this.#askForToken = askForToken;
   }
 
-  /** A route's JSON. `path` is a list of segments; `options` may have a `query`, a `body` and a `timeout` in ms. */
+  /** A route's JSON. `path` is a list of segments; `options` may have a `query`, a `body`, an idempotency `key` and a `timeout` in ms. */
   async call(method, path, options) {
-    const response = await this.#request(method, path, options);
-    const text = await response.text().catch(() => Promise.reject(unreachable()));
+    const text = await this.text(method, path, options);
     return text ? parse(text) : null;
+  }
+
+  /** A route's reply as it came. */
+  async text(method, path, options) {
+    const response = await this.#request(method, path, options);
+    return response.text().catch(() => Promise.reject(unreachable()));
   }
 
   /** A route's events, once the server has accepted the request. */
   async stream(method, path, { after, ...options }) {
     const headers = { Accept: "text/event-stream", ...(after && { "Last-Event-ID": after }) };
-    return events(await this.#request(method, path, { ...options, headers }));
+    return events(await this.#request(method, path, { ...options, headers }), () => this.onDenied(path));
   }
 
   async #request(method, path, options) {
@@ -43,6 +51,10 @@ export class Api {
       const token = sessionStorage.getItem(TOKEN_KEY);
       const response = await send(method, path, token, options);
       if (response.ok) return response;
+      // An app that signs people in may answer with its sign-in page.
+      const isRedirect = response.type === "opaqueredirect";
+      if (isRedirect || response.status === 401 || response.status === 403) this.onDenied(path);
+      if (isRedirect) throw new ApiError(401, "Sign in first.");
       // Without this header it is the host app's own sign-in that refuses, which no token mends.
       if (response.status !== 401 || !/bearer/i.test(response.headers.get("WWW-Authenticate"))) throw await refusal(response);
       if (token === sessionStorage.getItem(TOKEN_KEY)) {
@@ -59,7 +71,7 @@ async function tryToken(token) {
   sessionStorage.setItem(TOKEN_KEY, token);
 }
 
-async function send(method, path, token, { query = {}, body, headers, signal, timeout } = {}) {
+async function send(method, path, token, { query = {}, body, key, headers, signal, timeout } = {}) {
   // A browser would read these as steps between folders, however they are escaped.
   if (path.some((id) => id === "." || id === "..")) throw new ApiError(404, "A browser can't reach an id that is only dots.");
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
@@ -68,8 +80,14 @@ async function send(method, path, token, { query = {}, body, headers, signal, ti
       method,
       signal: timeout ? AbortSignal.timeout(timeout) : signal,
       cache: "no-store",
-      body: body && JSON.stringify(body),
-      headers: { ...headers, ...(body && { "Content-Type": "application/json" }), ...(token && { Authorization: `Bearer ${token}` }) },
+      redirect: "manual",
+      body: JSON.stringify(body),
+      headers: {
+        ...headers,
+        ...(body !== undefined && { "Content-Type": "application/json" }),
+        ...(key && { "Idempotency-Key": key }),
+        ...(token && { Authorization: `Bearer ${token}` }),
+      },
     });
   } catch {
     throw unreachable();
@@ -81,7 +99,7 @@ async function refusal(response) {
   return new ApiError(response.status, detail ? asText(detail) : `The server replied ${response.status} ${response.statusText}.`);
 }
 
-async function* events(response) {
+async function* events(response, onDenied) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   const hangUp = () => reader.cancel().catch(() => {});
   let rest = "";
@@ -96,7 +114,11 @@ async function* events(response) {
         const lines = frame.split("\n");
         const field = (name) => lines.find((line) => line.startsWith(`${name}: `))?.slice(name.length + 2);
         const [kind, data] = [field("event"), field("data")];
-        if (kind === "error") throw new ApiError(parse(data).code === "not_found" ? 404 : 503, parse(data).detail);
+        if (kind === "error") {
+          const status = STATUS_OF_CODE[parse(data).code] ?? 503;
+          if (status === 401 || status === 403) onDenied();
+          throw new ApiError(status, parse(data).detail);
+        }
         if (data && !kind) yield parse(data);
       }
     }

@@ -16,13 +16,14 @@ const panels = [
   detailsPanel(document.getElementById("details"), app),
 ];
 
-/** The keyboard stays on a row that moved, and in the panel of one that is gone, such as an answered question. */
+/** The keyboard stays on a row that moved, and in the panel of one that is gone or hidden, such as an answered question. */
 function render() {
   const focused = document.querySelector(":focus-visible");
-  const panel = focused?.closest("section");
+  const panel = focused?.closest("section, nav");
   for (const draw of panels) draw();
-  if (!focused || document.activeElement !== document.body) return;
-  (focused.isConnected ? focused : panel?.querySelector('#message, [role="tab"][aria-selected="true"]'))?.focus();
+  const isUsable = focused?.checkVisibility() && !focused.disabled;
+  if (!focused || (document.activeElement !== document.body && (isUsable || document.activeElement !== focused))) return;
+  (isUsable ? focused : panel?.querySelector('#message, [role="tab"][aria-selected="true"], [type="search"]'))?.focus();
 }
 
 render();

@@ -1,5 +1,6 @@
 // What the panels share: the server's data, and what the person is looking at. The address holds the latter.
 
+import { confirmCaller } from "./caller.js";
 import { same } from "./json.js";
 import { Listing, Resource, sleep } from "./resource.js";
 import { Session, sessionPath, submit } from "./session.js";
@@ -7,6 +8,8 @@ import { Session, sessionPath, submit } from "./session.js";
 const POLL_MS = 3000;
 // A server that is frozen or cut off refuses nothing: only its silence shows.
 const PATIENCE_MS = 10_000;
+// A search may have to look at every session, so it is not repeated with each poll.
+const SEARCH_MS = 60_000;
 // The same as on the command line, so that both show the same memories.
 export const DEFAULT_USER = "local";
 export const TABS = ["timeline", "state", "inbox", "memory", "schedules"];
@@ -19,8 +22,8 @@ export class App {
   approvals;
   /** The open session. */
   session;
-  /** The user whose sessions are listed, or "" for all. */
-  userFilter = "";
+  /** A part of the id of the sessions that are listed, or of their user's. */
+  search = "";
   tab = TABS[0];
   /** The panel that a narrow window shows. */
   view = "chat";
@@ -29,7 +32,9 @@ export class App {
   /** Rises whenever the server's data may have changed. */
   beat = 0;
   announcement = "";
-  #turnNumber = null;
+  #pickedTurn = null;
+  #searchedAt = 0;
+  #isLeaving = false;
   #render;
   #frame = null;
 
@@ -38,11 +43,12 @@ export class App {
     this.#render = render;
     const readAbout = async () => {
       const about = await api.call("GET", ["app"], { timeout: PATIENCE_MS });
+      await this.#confirm(about);
       return same(about, this.about.value) ? this.about.value : about;
     };
-    const sessionsPath = () => (this.userFilter ? ["users", this.userFilter, "sessions"] : ["sessions"]);
+    api.onDenied = ([route]) => (route === "app" ? this.#confirm(null) : this.about.refresh());
     this.about = new Resource(readAbout, this.changed);
-    this.sessions = new Listing((query) => api.call("GET", sessionsPath(), { query }), this.changed, 30);
+    this.sessions = new Listing((query) => api.call("GET", ["sessions"], { query: { ...query, q: this.search || null } }), this.changed, 30);
     this.approvals = new Listing((query) => api.call("GET", ["approvals"], { query }), this.changed, 30);
     this.#readAddress();
   }
@@ -51,25 +57,40 @@ export class App {
     addEventListener("popstate", () => (this.#readAddress(), this.session.refresh()));
     document.addEventListener("visibilitychange", () => (document.hidden ? this.session.rest() : this.refresh()));
     for (;;) {
-      if (!document.hidden) await Promise.race([this.refresh(), sleep(PATIENCE_MS)]);
+      if (!document.hidden) await Promise.race([this.refresh({ isPoll: true }), sleep(PATIENCE_MS)]);
       await sleep(this.about.error ? POLL_MS / 3 : POLL_MS);
     }
   }
 
   /** The graph is read each time too: a restart may have changed it. */
-  async refresh() {
+  async refresh({ isPoll } = {}) {
     await this.about.refresh();
     if (this.about.error) return;
     if (!this.session.exists) this.session.user = this.about.value.user_id ?? this.session.user;
     this.beat++;
-    await Promise.all([this.sessions, this.approvals, this.session].map((part) => part.refresh()));
+    const keepsList = isPoll && this.search && Date.now() - this.#searchedAt < SEARCH_MS;
+    if (!keepsList) this.#searchedAt = Date.now();
+    await Promise.all([!keepsList && this.sessions.refresh(), this.approvals.refresh(), this.session.refresh()]);
+  }
+
+  /** Never resolves if the caller has changed, so that nothing more is read for the old page. */
+  async #confirm(about) {
+    this.#isLeaving ||= !confirmCaller(about);
+    if (!this.#isLeaving) return;
+    this.session.close();
+    await new Promise(() => {});
+  }
+
+  searchSessions(text) {
+    [this.search, this.#searchedAt] = [text, Date.now()];
+    this.sessions.reset();
   }
 
   /** Redraw before the next frame, however many events come until then. */
   changed = () => {
     this.#frame ??= requestAnimationFrame(() => {
       this.#frame = null;
-      this.#render(this);
+      if (!this.#isLeaving) this.#render(this);
     });
   };
 
@@ -93,10 +114,10 @@ export class App {
     return this.about.value?.user_id === null;
   }
 
-  /** The turn that the graph and the timeline show: the latest, unless another was picked. */
+  /** The turn that the graph, the timeline and the state show: the latest, unless another was picked. */
   get turn() {
     const { loading, transcript } = this.session;
-    return loading ? undefined : (transcript.turns[this.#turnNumber - 1] ?? transcript.turns.at(-1));
+    return loading ? undefined : (this.#pickedTurn ?? transcript.turns.at(-1));
   }
 
   /** Open a session, or with no `id`, begin a new one. */
@@ -117,48 +138,61 @@ export class App {
     this.changed();
   }
 
-  showTurn(number) {
-    this.#turnNumber = number < this.session.transcript.turns.length ? number : null;
+  showTurn(turn) {
+    this.#pickedTurn = turn === this.session.transcript.turns.at(-1) ? null : turn;
     this.selected = null;
     this.changed();
   }
 
+  /** Show the turn that an event is in. */
+  async goToEvent(seq) {
+    const { session } = this;
+    const turn = await session.turnOf(seq);
+    if (session === this.session) this.showTurn(turn);
+  }
+
   showSpan(span, turn = this.turn) {
-    this.showTurn(turn?.number);
+    this.showTurn(turn);
     this.selected = span;
     this.showTab("timeline");
   }
 
   showNode(key) {
-    const run = this.turn?.trace.visit(key).runs.at(-1);
+    const run = this.turn?.trace.visit(key).telling.at(-1);
     if (run) this.showSpan(run);
   }
 
-  async send(message, abandon) {
-    await this.session.send(message, abandon);
-    this.showTurn(null);
-    this.#writeAddress("replaceState");
+  // What follows is given its session, since another may be open by the time that a dialog is confirmed.
+
+  async send(session, message, request) {
+    await session.send(message, request);
+    if (session === this.session) {
+      this.showTurn(null);
+      this.#writeAddress("replaceState");
+    }
     this.refresh();
   }
 
   /** `by` is who answers, which only an operator states. An approver is not told the session. */
   async answer(user, id, interrupt, answer, by) {
-    if (interrupt.approvers) await this.api.call("POST", ["approvals", interrupt.id], { body: { answer, by } });
-    else await submit(this.api, sessionPath(user, id, "runs"), { answers: { [interrupt.id]: answer } });
+    const send = () =>
+      interrupt.approvers
+        ? this.api.call("POST", ["approvals", interrupt.id], { body: { answer, by } })
+        : submit(this.api, sessionPath(user, id, "runs"), { body: { answers: { [interrupt.id]: answer } } });
+    await (this.session.is(user, id) ? this.session.answering(interrupt.id, answer, send) : send());
     await this.refresh();
   }
 
-  async fork(step, state) {
-    const copy = await this.api.call("POST", this.session.path("fork"), { body: { step, state } });
+  async fork(session, body) {
+    const copy = await this.api.call("POST", session.path("fork"), { body, query: { state: false } });
     this.open(copy.user_id, copy.id);
     this.refresh();
   }
 
-  async deleteSession() {
-    const { session } = this;
-    session.rest();
-    await this.api.call("DELETE", session.path());
-    this.open(session.user);
+  async deleteSession({ user, id }) {
+    if (this.session.is(user, id)) this.session.rest();
+    await this.api.call("DELETE", sessionPath(user, id));
+    if (this.session.is(user, id)) this.open(user);
     this.refresh();
   }
 

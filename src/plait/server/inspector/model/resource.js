@@ -1,5 +1,9 @@
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
+export function randomId() {
+  return Array.from(crypto.getRandomValues(new Uint8Array(6)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
 /** Something read from the server: its last `value`, and the `error` of the last read. A reply never replaces a newer one. */
 export class Resource {
   value = null;

@@ -1,9 +1,14 @@
-// The open session. It follows the session's events, whoever runs it, and takes up where a broken stream ended.
+// The open session. It reads its last turns, follows its events whoever runs it, and takes up where a broken stream ended.
 
-import { Resource, sleep } from "./resource.js";
+import { Listing, randomId, Resource, sleep } from "./resource.js";
 import { Transcript } from "./transcript.js";
+import { eventsBefore, turnOfEvent } from "./turns.js";
 
 const RETRY_MS = [100, 500, 1000, 2000];
+// How long a request that was accepted stays to hear of a late refusal.
+const REFUSAL_MS = 1000;
+// A held answer whose interrupt is still open so long after its run stopped has been dropped.
+const HELD_MS = 5000;
 
 export const sessionPath = (user, id, ...rest) => ["users", user, "sessions", id, ...rest];
 
@@ -13,6 +18,10 @@ export class Session {
   loading;
   /** Why it can't be shown. */
   error = null;
+  /** A `Listing` of the messages that wait for their turn. */
+  queue;
+  /** The answers given on this page, by their interrupt's id. One that `isHeld` waits for a running branch to stop. */
+  answers = new Map();
   #api;
   #listener;
   #summary;
@@ -29,6 +38,7 @@ export class Session {
       () => api.call("GET", this.path(), { query: { state: false } }),
       () => this.#reconcile(),
     );
+    this.queue = new Listing(({ cursor }) => api.call("GET", this.path("queue"), { query: { cursor } }), listener.changed, 100);
   }
 
   get status() {
@@ -40,6 +50,20 @@ export class Session {
     return this.#summary.value?.waits ?? [];
   }
 
+  /** Of a fork: its source's `session_id`, the `step`, the keys that it `edited`, and whether it `has_work`. */
+  get forkedFrom() {
+    return this.#summary.value?.forked_from;
+  }
+
+  /** How a dialog names it. */
+  get title() {
+    return `session ${this.id} of ${this.user}`;
+  }
+
+  is(user, id) {
+    return this.user === user && this.id === id;
+  }
+
   path(...rest) {
     return sessionPath(this.user, this.id, ...rest);
   }
@@ -48,7 +72,9 @@ export class Session {
   async refresh() {
     if (!this.exists || this.#closed) return;
     await this.#summary.refresh();
-    if (this.#summary.value && !this.#following && !this.#closed && !document.hidden) this.#follow();
+    if (!this.#summary.value || this.#closed) return;
+    if (!this.#following && !document.hidden) this.#follow();
+    if (this.#summary.value.status !== "completed" || this.queue.value?.items.length !== 0) await this.queue.refresh();
   }
 
   /** Give the connection back until the next `refresh`: a browser has only six to a server, for all its tabs. */
@@ -62,12 +88,28 @@ export class Session {
     this.rest();
   }
 
-  async send(message, abandon) {
-    const body = { message, abandon };
-    if (this.exists) return submit(this.#api, this.path("runs"), body);
+  /** Put some earlier turns in front of the transcript. */
+  async loadEarlier() {
+    const { transcript } = this;
+    const { firstSeq } = transcript;
+    const events = await eventsBefore(this.#readEvents, firstSeq);
+    if (firstSeq === transcript.firstSeq) transcript.prepend(Transcript.ofPast(events));
+  }
+
+  /** The turn that an event is in. One that the transcript lacks is read alone. */
+  async turnOf(seq) {
+    return this.transcript.turnOf(seq) ?? turnOfEvent(this.#readEvents, seq);
+  }
+
+  /** Send a message with the request that its draft gave. */
+  async send(message, { key, id, options }) {
+    const body = { message, ...options };
+    if (this.exists) return submit(this.#api, this.path("runs"), { body, key });
+    // An earlier try may have made the session.
+    this.id = id;
     // A session can't be followed before it exists, so its first events are those of this request.
     const following = new AbortController();
-    const events = await this.#api.stream("POST", this.path("runs"), { body, signal: following.signal });
+    const events = await this.#api.stream("POST", this.path("runs"), { body, key, signal: following.signal });
     const { value } = await events.next();
     this.exists = true;
     if (value) this.#take(value);
@@ -75,19 +117,39 @@ export class Session {
     else this.#follow(following, events);
   }
 
+  /** Note an answer that `send()` gives to one of this session's interrupts. */
+  async answering(id, answer, send) {
+    const given = { answer, isHeld: false };
+    if (!this.answers.has(id)) this.answers.set(id, given);
+    try {
+      await send();
+      given.isHeld = true;
+    } catch (error) {
+      if (this.answers.get(id) === given) this.answers.delete(id);
+      throw error;
+    }
+  }
+
   resume() {
-    return submit(this.#api, this.path("resume"), undefined, () => this.refresh());
+    return submit(this.#api, this.path("resume"), {}, () => this.refresh());
   }
 
   async cancel() {
     await this.#api.call("POST", this.path("cancel"));
   }
 
+  async signal(name, data, key) {
+    await this.#api.call("POST", this.path("signals", name), { body: data, key });
+  }
+
+  #readEvents = async (query) => (await this.#api.call("GET", this.path("events"), { query })).items;
+
   async #follow(following = new AbortController(), events = null) {
     this.#following = following;
     const { signal } = following;
     for (let failures = 0; !signal.aborted; events = null) {
       try {
+        if (!events && !this.transcript.seq) await this.#readEnd();
         events ??= await this.#api.stream("GET", this.path("events"), { after: this.transcript.seq, signal });
         for await (const event of events) {
           this.#take(event);
@@ -96,23 +158,29 @@ export class Session {
       } catch (error) {
         if (error.status === undefined) throw error;
         if (error.status === 404 || error.status === 403) return this.#fail(error.message);
-        if (error.status === 422) this.#startOver();
+        if (error.status === 422) await this.#startOver();
       }
       this.transcript.dropDrafts();
       await sleep(RETRY_MS[failures++] ?? RETRY_MS.at(-1));
     }
   }
 
+  async #readEnd() {
+    for (const event of await eventsBefore(this.#readEvents, (this.#summary.value?.event_count ?? 0) + 1)) this.transcript.apply(event);
+    this.#reconcile();
+  }
+
   /** The server lacks events that it once sent, as after a crash of a graph that stores its steps at the end. */
   #startOver() {
     this.transcript = new Transcript();
-    this.refresh();
+    return this.refresh();
   }
 
   #take(event) {
     this.transcript.apply(event);
     if (this.loading) return this.#reconcile();
     if (event.outcome) this.#listener.ended(event);
+    else if (event.author === "user" && this.queue.value?.items.length) this.queue.refresh();
     this.#listener.changed();
   }
 
@@ -121,17 +189,26 @@ export class Session {
     const { value, error } = this.#summary;
     if (error && (this.loading || error.status === 404)) this.error = error.message;
     if (error?.status === 404) return this.#fail(error.message);
-    if (!error) {
+    if (value && !error && !this.#closed) {
       const { transcript } = this;
       this.error = null;
       if (transcript.seq < value.event_count) return;
       this.loading = false;
       if (transcript.seq === value.event_count && transcript.status !== value.status) {
-        if (value.status === "running") transcript.goOn();
+        if (value.status === "running") transcript.goOn(value.waits);
         else transcript.halt(value.status);
       }
+      this.#forgetDroppedAnswers();
     }
     this.#listener.changed();
+  }
+
+  #forgetDroppedAnswers() {
+    for (const [id, given] of this.answers) {
+      const isOverdue = given.isHeld && this.transcript.questions.has(id) && this.status !== "running";
+      given.overdueSince = isOverdue ? (given.overdueSince ?? Date.now()) : null;
+      if (isOverdue && Date.now() - given.overdueSince > HELD_MS) this.answers.delete(id);
+    }
   }
 
   #fail(message) {
@@ -141,14 +218,13 @@ export class Session {
   }
 }
 
-/** Start a run and leave it to go on. A refusal comes as the reply, or in place of the first event. */
-export async function submit(api, path, body, onAccepted) {
-  const events = await api.stream("POST", path, { body });
+/**
+ * Start a run and leave it to go on. A refusal comes as the reply, or in place of the first event.
+ * A queued message or a held answer has no event for a long time, and must not keep a connection until then.
+ */
+export async function submit(api, path, options, onAccepted) {
+  const request = new AbortController();
+  const events = await api.stream("POST", path, { ...options, signal: request.signal });
   onAccepted?.();
-  await events.next();
-  await events.return();
-}
-
-function randomId() {
-  return Array.from(crypto.getRandomValues(new Uint8Array(6)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+  await Promise.race([events.next(), sleep(REFUSAL_MS)]).finally(() => request.abort());
 }

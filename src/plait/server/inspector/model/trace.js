@@ -1,6 +1,10 @@
 // What ran in one turn, as a tree of spans: nodes, and the model calls, tool calls and nodes within them.
+// A span has a period for each stretch of its work between pauses.
 
-const isOver = (span) => span.status === "done" || span.status === "failed";
+const isOver = (span) => ["done", "failed", "rejected"].includes(span.status);
+// How the tool loop begins the error of a call that a person said no to.
+const REJECTED = "A person rejected this call";
+const isWithin = (path, outer) => `${path}/`.startsWith(`${outer}/`);
 // Of a node's parallel runs, the one to show.
 const URGENCY = ["running", "waiting", "failed", "stopped", "done"];
 
@@ -21,6 +25,8 @@ export class Trace {
   /** By `nodeKey`: the latest span of each of the node's runs, by path. */
   nodes = new Map();
   tokens = 0;
+  /** In dollars, or NaN if the price of a call is unknown. */
+  cost = 0;
   /** Seconds of work so far. The clock stands still while the run is paused or stopped. */
   elapsed = 0;
   #byPath = new Map();
@@ -44,20 +50,36 @@ export class Trace {
     const { execution } = event;
     const span = this.#reach(execution.path, event);
     for (const [name, fact] of Object.entries(execution)) if (fact != null) span.facts[name] = fact;
-    if (execution.phase !== "start") {
-      span.status = execution.phase === "complete" ? "done" : "failed";
-      span.end = this.elapsed;
-      // A start may be reported late, or for a later try not at all.
-      span.start = Math.min(span.start, Math.max(span.parent?.start ?? 0, span.end - (execution.duration ?? 0)));
-      // A node that paused reports only the time since its answer.
-      span.seconds = span.wasHalted ? span.end - span.start : execution.duration;
-      span.delta = event.actions?.state_delta;
-      this.#open.delete(span);
-      const tokens = execution.usage?.total_token_count ?? 0;
-      this.tokens += tokens;
-      for (let holder = span; holder; holder = holder.parent) holder.tokens += tokens;
-    }
+    span.isGuess = false;
+    const called = /^\/@tool\d+:([^/]+)/.exec(span.path.slice(span.parent?.path.length));
+    if (called && span.parent) span.parent.agent = called[1];
+    if (execution.phase === "start") span.seq = event.seq;
+    else this.#finish(span, event);
     return span;
+  }
+
+  #finish(span, { execution, actions }) {
+    const { phase, duration = 0, error, usage } = execution;
+    span.status = phase === "complete" ? "done" : span.kind === "tool" && error?.startsWith(REJECTED) ? "rejected" : "failed";
+    // A node that paused reports only the time since its answer.
+    const [last, earlier] = [span.periods.at(-1), span.periods.slice(0, -1)];
+    // A start may be reported late, or for a later try not at all.
+    last.start = Math.max(earlier.at(-1)?.end ?? span.parent?.periods[0].start ?? 0, this.elapsed - duration);
+    last.end = this.elapsed;
+    span.seconds = secondsOf(earlier) + duration;
+    span.delta = actions?.state_delta;
+    this.#open.delete(span);
+    for (const child of span.children.filter((child) => child.isGuess)) this.#dropGuess(child);
+    const tokens = usage?.total_token_count ?? 0;
+    this.tokens += tokens;
+    if (usage) this.cost += usage.cost ?? NaN;
+    for (let holder = span; holder; holder = holder.parent) holder.tokens += tokens;
+  }
+
+  #dropGuess(span) {
+    span.parent.children.splice(span.parent.children.indexOf(span), 1);
+    this.#open.delete(span);
+    span.status = "failed";
   }
 
   /** The run has stopped: what was under way is now "waiting" or "stopped". */
@@ -65,24 +87,42 @@ export class Trace {
     this.#halted = true;
     for (const span of this.#open) {
       if (status === "waiting" && span.status === "stopped") continue;
-      Object.assign(span, { status, wasHalted: true, end: span.end ?? this.elapsed });
+      span.status = status;
+      span.periods.at(-1).end ??= this.elapsed;
     }
   }
 
-  /** The run was resumed, of which no event tells. */
+  /** The span that raised an interrupt stopped working then, though the run told of it only when all branches had. */
+  asked({ path, asked_at }) {
+    const period = this.#innermost(path)?.periods.at(-1);
+    if (period?.end != null) period.end = Math.max(period.start, Math.min(period.end, asked_at - this.#origin));
+  }
+
+  /** The run was resumed, of which no event tells. What had stopped or failed in a node goes on, with its model call. */
   goOn() {
     for (const span of [...this.#byPath.values()]) {
-      const unfinished = span.status === "stopped" || span.status === "failed";
+      const unfinished = span.status === "stopped" || (span.status === "failed" && span.kind === "node");
       const parent = this.#byPath.get(span.parent?.path);
-      if (span.kind === "node" && unfinished && (!parent || parent.status === "running")) this.#reach(span.path);
+      if (unfinished && (!parent || parent.status === "running")) this.#reach(span.path);
     }
   }
 
-  /** A node of this name has its answer. */
-  wake(name) {
-    for (const span of this.#open) {
-      if (span.kind === "node" && span.name === name) this.#reach(span.path);
+  /** An interrupt has its answer. One that an earlier release stored names only its node. */
+  wake({ path, node_id }) {
+    const spans = path ? [this.#innermost(path)] : [...this.#open].filter((span) => span.kind === "node" && span.name === node_id);
+    for (const span of spans) if (span) this.#reach(span.path);
+  }
+
+  /** A time or a signal has come, for whatever is not held by one of these `interrupts` or `waits`. */
+  wakeAllBut(interrupts, waits) {
+    for (const span of [...this.#open]) {
+      const isHeld = waits.some((wait) => wait.node_id === span.facts.node_id) || interrupts.some(({ path }) => isWithin(path, span.path));
+      if (span.status === "waiting" && !isHeld && span.children.every(isOver)) this.#reach(span.path);
     }
+  }
+
+  #innermost(path = "") {
+    return [...this.#open].findLast((span) => isWithin(path, span.path));
   }
 
   /** The running spans of a kind whose events come from this speaker. */
@@ -90,26 +130,37 @@ export class Trace {
     return [...this.#open].filter((span) => span.kind === kind && span.speaker === speaker && span.status === "running");
   }
 
-  /** A node's status, and its runs in the order in which they began. */
+  /** Whether this speaker is an agent at work for a tool call. */
+  isCalled(speaker) {
+    return [...this.#open].some((span) => span.speaker === speaker && /\/@tool\d/.test(span.path));
+  }
+
+  /** A node's `status`, its `runs` in the order in which they began, and those of them that are `telling` of that status. */
   visit(key) {
     const runs = [...(this.nodes.get(key)?.values() ?? [])];
     const last = runs.at(-1);
-    const current = new Set(runs.filter((run) => !isOver(run) || run.step === last.step).map((run) => run.status));
-    return { runs, status: URGENCY.find((status) => current.has(status)) ?? "idle" };
+    const current = runs.filter((run) => !isOver(run) || run.step === last.step);
+    const status = URGENCY.find((status) => current.some((run) => run.status === status)) ?? "idle";
+    return { runs, status, telling: runs.filter((run) => run.status === status) };
   }
 
   /** The running span at a path. A start is stored only once, so a later try may show only by its effects. */
   #reach(path, event) {
     const parent = this.#parentOf(path);
-    let span = this.#byPath.get(path);
-    if (!span || isOver(span)) {
-      span = { ...(span ? retry(span) : describe(event)), path, parent, children: [], tokens: 0, start: this.elapsed };
-      (parent?.children ?? this.roots).push(span);
-      this.#byPath.set(path, span);
-      this.#open.add(span);
-      if (span.kind === "node") this.nodes.set(span.key, (this.nodes.get(span.key) ?? new Map()).set(path, span));
+    const known = this.#byPath.get(path);
+    if (known && !isOver(known)) {
+      if (known.status !== "running") known.periods.push({ start: this.elapsed });
+      return Object.assign(known, { status: "running" });
     }
-    return Object.assign(span, { status: "running", end: null });
+    const span = { ...(known ? retry(known) : describe(event)), path, parent, status: "running", children: [], tokens: 0, periods: [{ start: this.elapsed }] };
+    (parent?.children ?? this.roots).push(span);
+    this.#byPath.set(path, span);
+    this.#open.add(span);
+    if (span.kind === "node") this.nodes.set(span.key, (this.nodes.get(span.key) ?? new Map()).set(path, span));
+    // A node that a model call made fail will most likely make that call again.
+    const last = known?.children.at(-1);
+    if (last?.kind === "model" && last.status === "failed") this.#reach(last.path).isGuess = true;
+    return span;
   }
 
   #parentOf(path) {
@@ -118,6 +169,16 @@ export class Trace {
     }
     return null;
   }
+}
+
+/** The time that passed while any of these periods went on. */
+export function secondsOf(periods) {
+  let [sum, reached] = [0, 0];
+  for (const { start, end = start } of periods.toSorted((a, b) => a.start - b.start)) {
+    sum += Math.max(0, end - Math.max(start, reached));
+    reached = Math.max(reached, end);
+  }
+  return sum;
 }
 
 function describe(event) {
@@ -132,10 +193,11 @@ function describe(event) {
     // Tells apart the steps of a nested graph that runs more than once.
     graph: path.split("/").slice(0, -2).join("/"),
     step: step_number,
+    isSummary: kind === "model" && /\/summary \d+$/.test(path),
     facts: {},
   };
 }
 
-function retry({ kind, name, author, speaker, key, graph, step, facts }) {
-  return { kind, name, author, speaker, key, graph, step, facts: { ...facts, error: null }, again: true };
+function retry({ kind, name, author, speaker, key, graph, step, isSummary, seq, facts }) {
+  return { kind, name, author, speaker, key, graph, step, isSummary, seq, facts: { ...facts, error: null }, again: true };
 }

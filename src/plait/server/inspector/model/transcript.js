@@ -7,8 +7,15 @@ const textOf = (parts, thought) =>
 const filesOf = (parts) => parts.map((part) => part.inline_data ?? part.file_data).filter(Boolean);
 const isSuspended = (status) => status === "paused" || status === "waiting";
 
+/** Whether an event is a person's message, and neither an answer nor one that joins the running turn. */
+export const beginsTurn = ({ author, content, custom_metadata }) =>
+  author === "user" && !custom_metadata?.steering && !content?.parts.some((part) => part.function_response);
+
 /** A sentence for what the runtime reports in an event's `custom_metadata`, if it is that. */
-function noticeOf({ signal_received, signal_dropped, reason, answered_by_default }) {
+function noticeOf({ signal_received, signal_dropped, reason, answered_by_default, summary_failed, learned, learning_failed }) {
+  if (summary_failed) return `The earlier messages could not be summarised: ${summary_failed}`;
+  if (learning_failed) return `Nothing could be learned from this turn: ${learning_failed}`;
+  if (learned?.[0]?.fact) return `Learned: ${learned.map(({ fact }) => fact).join(" · ")}`;
   if (signal_received) return `The signal ${signal_received} arrived`;
   if (signal_dropped) return `The signal ${signal_dropped} was dropped: ${reason}`;
   return answered_by_default && "The deadline passed, and the default answer was taken";
@@ -18,35 +25,59 @@ export class Transcript {
   turns = [];
   /** What the chat shows, of all turns. An item's `version` rises when it changes. */
   items = [];
-  /** The `seq` of the last stored event. */
+  /** The `seq` of the first event that it has, and of the last stored one. */
+  firstSeq = 0;
   seq = 0;
   /** The session's status by its events, which can't tell of a crash or a fork. */
   status = "new";
   /** The items of the open questions, by id. */
   questions = new Map();
   #drafts = new Map();
-  #said = new Map();
-  #tools = new Map();
+  #calls = new Set();
+  #answered = [];
+  #previous = null;
+  #lastTool = null;
   #invocation = null;
 
+  /** Turns that a later one has followed. */
+  static ofPast(events) {
+    const transcript = new Transcript();
+    for (const event of events) transcript.apply(event);
+    transcript.#closeTurn();
+    return transcript;
+  }
+
+  prepend({ turns, items, firstSeq }) {
+    Object.assign(this, { firstSeq, turns: turns.concat(this.turns), items: items.concat(this.items) });
+  }
+
+  turnOf(seq) {
+    return this.turns.findLast((turn) => turn.seq <= seq);
+  }
+
   apply(event) {
-    if (event.seq != null) {
-      if (event.seq <= this.seq) return;
-      this.seq = event.seq;
-    }
+    if (event.seq == null) return this.#apply(event);
+    if (event.seq <= this.seq) return;
+    this.seq = event.seq;
+    this.firstSeq ||= event.seq;
+    this.#apply(event);
+    this.#previous = event;
+    if (this.#turn) this.#turn.lastSeq = event.seq;
+  }
+
+  #apply(event) {
     const parts = event.content?.parts ?? [];
     const answers = parts.map((part) => part.function_response).filter(Boolean);
     if (event.outcome === "blocked" && event.invocation_id !== this.#invocation) return this.#blockedInput(event, parts);
     this.#invocation = event.invocation_id;
-    const isMessage = event.author === "user" && !answers.length;
-    const steers = isMessage && event.custom_metadata?.steering;
-    if (!this.turns.length || (isMessage && !steers)) this.#beginTurn(event, parts);
+    const steers = event.author === "user" && event.custom_metadata?.steering;
+    if (!this.turns.length || beginsTurn(event)) this.#beginTurn(event, parts);
     if (event.outcome) return this.#end(event, parts);
     if (this.status !== "running" && !isSuspended(this.status)) this.goOn();
     this.status = this.#turn.status = "running";
     this.#turn.trace.tick(event);
     if (steers) this.#add("user", { text: textOf(parts, false), files: filesOf(parts), steers });
-    else if (event.author === "user") answers.forEach((answer) => this.#answer(answer, event.answered_by));
+    else if (event.author === "user") this.#answered = answers.map((answer) => this.#answer(answer, event.answered_by));
     else if (event.execution) this.#execution(event);
     else if (event.partial) this.#piece(event, parts);
     else this.#whole(event, parts);
@@ -62,11 +93,13 @@ export class Transcript {
     if (["completed", "cancelled", "blocked"].includes(status)) this.#withdrawQuestions();
   }
 
-  /** The run is found to have been resumed. */
-  goOn() {
+  /** The run is found to have been resumed. `waits`, if known, are those that have not ended. */
+  goOn(waits) {
+    const trace = this.#turn?.trace;
+    if (!isSuspended(this.status)) trace?.goOn();
+    else if (waits) trace?.wakeAllBut([...this.questions.values()].map((item) => item.interrupt), waits);
     this.status = "running";
     if (this.#turn) this.#turn.status = "running";
-    this.#turn?.trace.goOn();
   }
 
   /** Pieces may have been missed, so what was streamed waits for its whole text. */
@@ -93,12 +126,16 @@ export class Transcript {
     return Object.assign(item, fields, { version: item.version + 1 });
   }
 
-  #beginTurn(event, parts) {
+  #closeTurn() {
     if (this.#turn && !["completed", "failed", "blocked"].includes(this.status)) this.halt("cancelled");
     this.#withdrawQuestions();
-    for (const known of [this.#drafts, this.#said, this.#tools]) known.clear();
+    for (const known of [this.#drafts, this.#calls]) known.clear();
+  }
+
+  #beginTurn(event, parts) {
+    this.#closeTurn();
     const text = event.author === "user" ? textOf(parts, false) : "";
-    this.turns.push({ number: this.turns.length + 1, text, seq: this.seq, trace: new Trace() });
+    this.turns.push({ text, seq: this.seq, lastSeq: this.seq, timestamp: event.timestamp, trace: new Trace() });
     if (event.author === "user") this.#add("user", { text, files: filesOf(parts), timestamp: event.timestamp });
   }
 
@@ -111,16 +148,22 @@ export class Transcript {
     const item = this.questions.get(id);
     if (!item) return;
     this.questions.delete(id);
-    this.#change(item, { answer: response, by });
-    this.#turn.trace.wake(item.interrupt.node_id);
+    this.#turn.trace.wake(item.interrupt);
+    return this.#change(item, { answer: response, by });
   }
 
   #execution(event) {
     const span = this.#turn.trace.record(event);
     const { phase } = event.execution;
-    if (span.kind === "tool" && !this.#tools.has(span)) this.#tools.set(span, this.#add("tool", { span }));
+    if ((span.kind === "tool" || span.isSummary) && !this.#calls.has(span)) {
+      this.#calls.add(span);
+      this.#add(span.isSummary ? "summary" : "tool", { span });
+    }
+    if (span.kind === "tool") this.#lastTool = span;
     if (span.kind === "node" && phase === "complete") this.#leaveDraft(span.speaker, false);
-    if (span.kind === "model" && phase === "complete") span.reply = this.#said.get(span.speaker);
+    // A reply is stored just before the end of its call. A call that the user doesn't see has none.
+    const said = this.#previous && speakerOf(this.#previous) === span.speaker && this.#previous.content;
+    if (span.kind === "model" && phase === "complete" && said?.role === "model") span.reply = said.parts;
   }
 
   #piece(event, parts) {
@@ -144,7 +187,10 @@ export class Transcript {
       const item = draft ?? this.#addText(event);
       this.#change(item, { ...fields, streaming: false, mixed: false, interrupted: event.interrupted });
     } else if (draft) this.#remove(draft);
-    if (event.content) this.#said.set(speaker, parts);
+    // A tool's result is stored just after the end of its call.
+    const returned = filesOf(parts.flatMap((part) => part.function_response?.parts ?? []));
+    if (returned.length && this.#lastTool) this.#lastTool.files = returned;
+    if (event.custom_metadata?.answered_by_default) for (const item of this.#answered) if (item) item.isDefault = true;
     const target = event.actions?.transfer_to_agent;
     if (target) this.#add("notice", { text: `${event.author} handed over to ${target}` });
     const notice = event.custom_metadata && noticeOf(event.custom_metadata);
@@ -152,8 +198,9 @@ export class Transcript {
     else if (event.custom_metadata) this.#add("data", { author: event.author, value: event.custom_metadata });
   }
 
-  #addText({ author, branch }) {
-    return this.#add("text", { author, branch, text: "", thought: "", files: [] });
+  #addText(event) {
+    const { author, branch } = event;
+    return this.#add("text", { author, branch, isCalled: this.#turn.trace.isCalled(speakerOf(event)), text: "", thought: "", files: [] });
   }
 
   /** Streamed text that never came whole stays in view, though a reload won't bring it back. */
@@ -172,6 +219,7 @@ export class Transcript {
     this.halt(outcome);
     if (interrupt && !this.questions.has(interrupt.id)) {
       this.questions.set(interrupt.id, this.#add("question", { interrupt }));
+      this.#turn.trace.asked(interrupt);
     }
     if (outcome === "failed") this.#add("error", { code: event.error_code, text: event.error_message });
     if (outcome === "cancelled") this.#add("notice", { text: "The run was cancelled" });
@@ -181,7 +229,7 @@ export class Transcript {
     if (outcome !== "completed") return;
     const text = textOf(parts, false);
     if (text && !this.#wasSaid(text)) this.#change(this.#addText(event), { text, interrupted: event.interrupted });
-    this.#add("summary", { answered: Boolean(text) });
+    this.#add("end", { answered: Boolean(text) });
   }
 
   /** Only the reply to such a message is stored. A turn that has not ended stays as it is. */
@@ -201,7 +249,7 @@ export class Transcript {
   #wasSaid(text) {
     for (let at = this.items.length - 1; this.items[at]?.turn === this.#turn; at--) {
       const item = this.items[at];
-      if (item.kind === "text" && !item.streaming && item.text.trim() === text.trim()) return true;
+      if (item.kind === "text" && !item.streaming && !item.isCalled && item.text.trim() === text.trim()) return true;
     }
     return false;
   }

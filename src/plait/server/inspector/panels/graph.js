@@ -1,7 +1,7 @@
 // The graph, with each node lit by what it did in the turn that is shown.
 
 import { ANY, arrange, END, NODE_HEIGHT, START, wasTaken } from "../model/layout.js";
-import { Trace } from "../model/trace.js";
+import { secondsOf, Trace } from "../model/trace.js";
 import { iconButton } from "../parts/controls.js";
 import { h, roving, setText, show, svg } from "../parts/dom.js";
 import { clip, duration } from "../parts/format.js";
@@ -34,7 +34,7 @@ export function graphPanel(root, app) {
   };
   const sizes = {
     collapsed,
-    widthOf: (node) => Math.max(62, measure(titleOf(node), "600 13px")) + (node.agent?.graph ? 72 : 46),
+    widthOf: (node) => Math.max(84, measure(titleOf(node), "600 13px")) + (node.agent?.graph ? 72 : 46),
     labelWidth: (text) => measure(clip(text, 24), "11px") + 8,
   };
   let about, choices, drawn, lights = [];
@@ -99,10 +99,9 @@ export function graphPanel(root, app) {
       badge,
     );
     lights.push((trace) => {
-      const { status, runs } = trace.visit(key);
-      const seconds = runs.reduce((sum, run) => sum + (run.seconds ?? 0), 0);
-      const text = status === "idle" ? (node.agent?.graph ? "graph" : node.type) : status === "done" ? duration(seconds) : status;
-      setText(caption, runs.length > 1 ? `${text} ×${runs.length}` : text);
+      const visit = trace.visit(key);
+      const { status } = visit;
+      setText(caption, status === "idle" ? (node.agent?.graph ? "graph" : node.type) : captionOf(visit));
       element.classList.toggle("selected", app.selected?.key === key);
       if (element.dataset.status === status) return;
       element.dataset.status = status;
@@ -142,6 +141,13 @@ export function graphPanel(root, app) {
 }
 
 const titleOf = (node) => clip(node.label, 28);
+
+/** Parallel runs overlap, so their time is that which passed, and not their sum. */
+function captionOf({ status, runs, telling }) {
+  if (runs.length === 1) return status === "done" ? duration(runs[0].seconds) : status;
+  if (status !== "done") return `${telling.length} of ${runs.length} ${status}`;
+  return `${duration(secondsOf(runs.flatMap((run) => run.periods)))} ×${runs.length}`;
+}
 
 function describe({ id, description, agent, model }) {
   const { name, tools } = model ?? agent?.model ?? {};

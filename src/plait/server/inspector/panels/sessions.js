@@ -12,26 +12,22 @@ export function sessionsPanel(root, app) {
     app.open(app.session.user);
     requestAnimationFrame(() => document.getElementById("message").focus());
   };
-  const filter = searchBox("Filter by user", (text) => {
-    app.userFilter = text;
-    app.sessions.reset();
-  });
+  const filter = searchBox("Search by user or id", (text) => app.searchSessions(text));
   const list = h("ul");
   // Names are read one at a time, to leave the browser's connections to what the person does.
   let naming = Promise.resolve();
   const firstMessage = (session) => (naming = naming.then(() => readFirstMessage(app.api, session)));
   const sync = rows(list, (session) => sessionRow(session, firstMessage(session), app), keyOf);
   const { element, render } = listed(app.sessions, list, sync, () =>
-    app.userFilter
-      ? empty("user", "No sessions", `No user with the id ${app.userFilter} has one.`)
+    app.search
+      ? empty("search", "No sessions", `No session or user has ${app.search} in their id.`)
       : empty("chat", "No sessions yet", "Your first message starts one."),
   );
   show(root, h("div.toolbar", {}, h("h2", {}, "Sessions"), button("New", begin, { glyph: "plus", "aria-label": "New session" })), filter, element);
   const settle = roving(list, ".choice");
 
   return () => {
-    filter.hidden = !app.isOperator;
-    render(app.userFilter);
+    render(app.search);
     settle();
   };
 }
@@ -46,11 +42,11 @@ function sessionRow({ user_id, id }, firstMessage, app) {
   const choice = h("button.choice", { type: "button", title: `Session ${id} of ${user_id}`, onclick: () => app.open(user_id, id) }, dot, name, facts);
   firstMessage.then((text) => text && setText(name, text));
   const update = (summary) => {
-    const isOpen = app.session.user === user_id && app.session.id === id;
+    const isOpen = app.session.is(user_id, id);
     const status = isOpen && !app.session.loading ? app.session.status : summary.status;
     choice.ariaCurrent = isOpen;
     dot.dataset.status = toneOf(status);
-    setText(facts, [status !== "completed" && status, user_id, ago(summary.updated_at)].filter(Boolean).join(" · "));
+    setText(facts, [status !== "completed" && status, user_id, app.search && id, ago(summary.updated_at)].filter(Boolean).join(" · "));
   };
   return { element: h("li", {}, choice), update };
 }

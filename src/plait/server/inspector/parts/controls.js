@@ -76,14 +76,33 @@ export async function attempt(owner, report, work) {
   }
 }
 
-/** A modal form that stays open while `submit` throws. Resolves to whether it was submitted. */
-export function dialog({ title, text, body, action, kind = "primary", submit, required = false }) {
+/** An element that shows what `load()` resolves to, or why it failed. */
+export function loaded(load) {
+  const element = h("div");
+  const read = () => {
+    show(element, h("small", {}, "Loading…"));
+    load().then((content) => show(element, content), (error) => show(element, problem(error.message, read)));
+  };
+  read();
+  return element;
+}
+
+/** A folded section that is loaded when it is first opened. */
+export function onDemand(label, load, attributes) {
+  const ontoggle = () => element.children.length === 1 && element.append(loaded(load));
+  const element = h("details.more", { ontoggle, ...attributes }, h("summary", {}, label));
+  return element;
+}
+
+/**
+ * A modal form that stays open while `submit` throws. Resolves to whether it was submitted.
+ * An `alternative` is a second `{action, submit}`.
+ */
+export function dialog({ title, text, body, action, kind = "primary", submit, alternative, required = false }) {
   const report = h("div");
   const heading = h("h2", { id: newId() }, title);
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    if (await attempt(event.target, report, submit)) element.close("submitted");
-  };
+  const run = async (work) => (await attempt(element.firstChild, report, work)) && element.close("submitted");
+  const onsubmit = (event) => (event.preventDefault(), run(submit));
   const element = h(
     "dialog",
     { "aria-labelledby": heading.id, closedby: required && "none" },
@@ -94,7 +113,13 @@ export function dialog({ title, text, body, action, kind = "primary", submit, re
       text && h("p", {}, text),
       body,
       report,
-      h("div.actions", {}, !required && button("Cancel", () => element.close()), button(action, null, { kind, type: "submit" })),
+      h(
+        "div.actions",
+        {},
+        !required && button("Cancel", () => element.close()),
+        alternative && button(alternative.action, () => run(alternative.submit)),
+        button(action, null, { kind, type: "submit" }),
+      ),
     ),
   );
   document.body.append(element);

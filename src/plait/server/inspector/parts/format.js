@@ -24,7 +24,14 @@ export function clip(text, length) {
   return text.length > length ? `${text.slice(0, length - 1).toWellFormed()}…` : text;
 }
 
-/** A turn's time and tokens. */
+export function fileSize(bytes) {
+  if (bytes < 1000) return plural(bytes, "byte");
+  return bytes < 1e6 ? `${Math.round(bytes / 1000)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
+}
+
+export const dollars = (amount) => `$${amount.toLocaleString("en", amount < 1 ? { maximumSignificantDigits: 3 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 })}`;
+
+/** A turn's time, tokens and price. */
 export function cost(trace) {
-  return [duration(trace.clock), trace.tokens && plural(trace.tokens, "token")].filter(Boolean).join(" · ");
+  return [duration(trace.clock), trace.tokens && plural(trace.tokens, "token"), trace.cost && dollars(trace.cost)].filter(Boolean).join(" · ");
 }
