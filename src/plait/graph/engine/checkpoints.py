@@ -20,14 +20,16 @@ from plait.errors import StateError
 from plait.graph.engine.sends import restore_timeouts
 from plait.sessions.blobs import Tag, Tree, pack, unpack
 from plait.sessions.codec import Codec
-from plait.sessions.head import is_state_key, state_only
-from plait.sessions.records import SENDS, VERSION, Record, record_name, stored_records
+from plait.sessions.head import state_only
+from plait.sessions.records import JOIN, SENDS, TRIGGER, VERSION, Record, record_name, stored_records
 from plait.sessions.values import Chunked, Values
 from plait.sessions.writer import SessionWriter
 
 NESTED = "checkpoint"
 BEFORE_START = -1
 _LANGGRAPH_FORMAT = 4
+# The channels that make nodes run.
+_DUE = (TRIGGER, JOIN, SENDS)
 _CHECKPOINT_KEYS = Checkpoint.__annotations__.keys() - {"channel_values"}
 
 
@@ -207,7 +209,7 @@ class Checkpoints:
         """Go to a new checkpoint, in which the `changed` channels have new values, and commit it."""
         ran = bool(self._ran)
         self.save(checkpoint, metadata, changed, parent)
-        if not ran or all(map(is_state_key, checkpoint.get("updated_channels") or ())):
+        if not (ran and any(key.startswith(_DUE) for key in checkpoint.get("updated_channels") or ())):
             # No node has run yet, or none follows, so this checkpoint can share the next commit.
             self.writer.commit_after_linger()
         else:
