@@ -3,12 +3,11 @@
 import os
 import time
 from enum import StrEnum
-from functools import cache
-from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 from pydantic import Field, model_validator
 
-from plait.types import Content, Data, FunctionCall, FunctionResponse, UsageMetadata
+from plait.types import Content, Data, FunctionCall, FunctionResponse, Part, UsageMetadata, unchecked
 
 __all__ = [
     "Event",
@@ -26,9 +25,6 @@ __all__ = [
 
 INTERRUPT_FUNCTION = "graph_interrupt"
 USER = "user"
-
-D = TypeVar("D", bound=Data)
-_set = object.__setattr__
 
 Outcome = Literal["completed", "paused", "failed", "cancelled", "stalled", "blocked", "waiting"]
 
@@ -172,25 +168,27 @@ def node_event(facts: dict[str, Any], delta: dict[str, Any], invocation_id: str,
         "invocation_id": invocation_id,
         "author": author,
         "timestamp": time.time(),
-        "actions": _unchecked(EventActions, {"state_delta": delta}),
-        "execution": _unchecked(NodeExecutionMetadata, facts),
+        "actions": unchecked(EventActions, {"state_delta": delta}),
+        "execution": unchecked(NodeExecutionMetadata, facts),
     }
-    return _unchecked(Event, fields)
+    return unchecked(Event, fields)
 
 
-def _unchecked(kind: type[D], fields: dict[str, Any]) -> D:
-    """Build a model without validating it. `model_construct` would be slower than validating."""
-    data = kind.__new__(kind)
-    _set(data, "__dict__", field_defaults(kind) | fields)
-    _set(data, "__pydantic_fields_set__", set(fields))
-    _set(data, "__pydantic_extra__", None)
-    _set(data, "__pydantic_private__", None)
-    return data
-
-
-@cache
-def field_defaults(kind: type[Data]) -> dict[str, Any]:
-    return {name: field.default for name, field in kind.model_fields.items()}
+def partial_event(
+    content: Content, invocation_id: str, author: str, branch: str | None, timestamp: float
+) -> Event:
+    """The event for a piece of streamed text."""
+    fields = {
+        "id": new_id(),
+        "invocation_id": invocation_id,
+        "author": author,
+        "branch": branch,
+        "timestamp": timestamp,
+        "content": content,
+        "partial": True,
+        "actions": unchecked(EventActions, {"state_delta": {}}),
+    }
+    return unchecked(Event, fields)
 
 
 class Piece(NamedTuple):
@@ -203,18 +201,8 @@ class Piece(NamedTuple):
     timestamp: float
 
     def event(self) -> Event:
-        # One pass of the validator costs much less than a constructor for each of the four models.
-        return Event.model_validate(
-            {
-                "invocation_id": self.invocation_id,
-                "author": self.author,
-                "branch": self.branch,
-                "timestamp": self.timestamp,
-                "content": {"role": "model", "parts": [{"text": self.text}]},
-                "partial": True,
-                "actions": {"state_delta": {}},
-            }
-        )
+        content = unchecked(Content, {"role": "model", "parts": [unchecked(Part, {"text": self.text})]})
+        return partial_event(content, *self[1:])
 
 
 class Interrupt(Data):

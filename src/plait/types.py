@@ -1,8 +1,9 @@
 """Messages and generation settings, with the field names of `google.genai.types`."""
 
 import mimetypes
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -32,6 +33,31 @@ class Data(BaseModel):
         ser_json_bytes="base64",
         val_json_bytes="base64",
     )
+
+
+D = TypeVar("D", bound=Data)
+_set_values, _set_given, _set_extra, _set_private = (
+    vars(BaseModel)[slot].__set__
+    for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+)
+
+
+def unchecked(kind: type[D], fields: dict[str, Any]) -> D:
+    """Build a model of fields that are known to be valid. They must include all that have no constant default.
+
+    This is for what each step and each streamed piece needs. `model_construct` would be slower than validating.
+    """
+    data = object.__new__(kind)
+    _set_values(data, field_defaults(kind) | fields)
+    _set_given(data, set(fields))
+    _set_extra(data, None)
+    _set_private(data, None)
+    return data
+
+
+@cache
+def field_defaults(kind: type[Data]) -> dict[str, Any]:
+    return {name: field.default for name, field in kind.model_fields.items()}
 
 
 class Blob(Data):

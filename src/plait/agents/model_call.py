@@ -17,7 +17,7 @@ from plait.models import LlmRequest, LlmResponse, Model
 from plait.runtime.context import Scope
 from plait.runtime.step import Step
 from plait.sessions.snapshot import CopyOnReadList, uncopied
-from plait.types import Content, Part
+from plait.types import Content, Part, as_content
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class _ModelCall(Step[dict[str, Any]]):
                         f"Model {name!r} was stopped: its reply passed {MAX_VALUE_BYTES >> 20} MiB."
                     )
                 if self._streams:
-                    scope.emit(Event(content=response.content, partial=True))
+                    scope.stream_content(as_content(response.content))
         if whole is None:
             raise ModelError(f"Model {name!r} ended without a whole reply.", retryable=True)
         return whole

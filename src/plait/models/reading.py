@@ -44,6 +44,9 @@ class _Meter:
 
     def admits(self, block: bytes) -> bool:
         """False where an error's body is to be cut, so that its status and first words are still reported."""
+        if self._is_success and not self._size and block.startswith(b"data:") and block.endswith(b"\n\n"):
+            # The usual block, of whole events.
+            return True
         self._size += len(block)
         if not self._is_success:
             return self._size - len(block) <= MAX_REPLY_BYTES

@@ -9,7 +9,7 @@ from typing import Any
 from plait.models.base import LlmResponse
 from plait.models.failures import Unusable
 from plait.models.think_tags import Piece
-from plait.types import Content, FunctionCall, Part, UsageMetadata
+from plait.types import Content, FunctionCall, Part, UsageMetadata, unchecked
 
 MAX_REPLY_BYTES = 16 * 2**20
 TOO_LARGE = f"its reply went on past the limit of {MAX_REPLY_BYTES >> 20} MiB, and was dropped"
@@ -130,15 +130,19 @@ class StreamedText:
 
     def partial(self, pieces: Iterable[Piece]) -> LlmResponse | None:
         """A partial response with what `pieces` add, if anything."""
-        fresh = [
-            Part(text=added, thought=thought or None)
-            for text, thought in pieces
-            if text and (added := self._advance(text, thought))
-        ]
-        return LlmResponse(content=Content(role="model", parts=fresh), partial=True) if fresh else None
+        fresh = []
+        for text, thought in pieces:
+            if text and (added := self._advance(text, thought)):
+                fresh.append(unchecked(Part, {"text": added, "thought": thought or None}))
+        if not fresh:
+            return None
+        return LlmResponse(content=unchecked(Content, {"role": "model", "parts": fresh}), partial=True)
 
     def _advance(self, text: str, thought: bool) -> str:
         known = self._to_repeat[thought]
+        if known == "":
+            self._shown[thought].append(text)
+            return text
         if known is None or not known.startswith(text[: len(known)]):
             self._to_repeat[thought] = None
             return ""

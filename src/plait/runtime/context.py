@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from plait.events import Event, EventActions, Piece
+from plait.events import Event, EventActions, Piece, partial_event
 from plait.runtime.run import Run, enclosing, is_within
 from plait.runtime.state import LocalState
 from plait.sessions.blobs import digest
@@ -329,6 +329,13 @@ class Scope:
         else:
             self._streamed(text)
             self.run.writer.relay(piece)
+
+    def stream_content(self, content: Content) -> None:
+        """Report a piece of a model's reply, which may be a thought, as a partial event."""
+        actor = self.actor
+        self.emit(
+            partial_event(content, self.run.head.invocation_id, actor.author, actor.branch, time.time())
+        )
 
     def begin_reply(self) -> None:
         """Note that what is streamed here from now on is a model's reply."""

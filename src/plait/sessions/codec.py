@@ -40,7 +40,7 @@ _PLAIT_CLASSES: dict[str, Any] = {
 }
 # A field that has its default is left out.
 _DEFAULTS = {
-    kind: events.field_defaults(kind) for kind in _PLAIT_CLASSES.values() if issubclass(kind, types.Data)
+    kind: types.field_defaults(kind) for kind in _PLAIT_CLASSES.values() if issubclass(kind, types.Data)
 }
 _NO_DEFAULT = object()
 # The fields that are required, or whose default is made anew each time.
@@ -245,7 +245,10 @@ class Codec:
         kind = _PLAIT_CLASSES[tree[1]]
         # An old event's update is only shown, so a class that has changed since must not fail a run.
         codec = Codec(self.allowed, self.blobs, lenient=True) if kind is events.EventActions else self
-        return kind.model_construct(**codec.decode(tree[2]))
+        fields = codec.decode(tree[2])
+        if _WITHOUT_DEFAULT[kind] <= fields.keys() <= _DEFAULTS[kind].keys():
+            return types.unchecked(kind, fields)
+        return kind.model_construct(**fields)
 
     def _decode_enum(self, tree: Tree) -> Any:
         kind, value = _PLAIT_CLASSES.get(tree[1]) or self.allowed.find(tree[1]), self.decode(tree[2])
