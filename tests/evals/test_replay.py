@@ -170,6 +170,17 @@ async def test_pruned_turns_are_named_and_a_replay_of_nothing_is_no_match(tmp_pa
     assert not (await replay(app.runner.agent, await recording_of(app, tmp_path))).ok
 
 
+async def test_dropped_approval_is_found_although_its_node_failed_later_and_was_resumed(tmp_path):
+    app = App(desk([tool_call("refund", euros=9), ConnectionError("Down."), "Done."], str))
+    [asked] = (await app.send()).questions
+    with pytest.raises(RunFailed):
+        await app.answer(asked, {"status": "approved"})
+    await app.resume()
+    recording = await recording_of(app, tmp_path)
+    assert (await replay(desk(), recording)).ok
+    assert (await replay(desk(require_approval=False), recording)).divergence.path.endswith("?approval")
+
+
 async def test_approval_that_is_no_longer_asked_for_is_found(tmp_path):
     app = App(desk([tool_call("refund", euros=90), "Refunded."], str))
     [asked] = (await app.send()).questions

@@ -93,10 +93,17 @@ class Playback:
         if not optional:
             # As with steps, only a failed node's last attempt is replayed.
             nodes = (path for path in nodes if self.turn.failures.keys().isdisjoint(enclosing(parent(path))))
-        steps = (step.path for step in self.turn.steps if optional or not step.optional)
+        steps = (
+            step.path
+            for step in self.turn.steps
+            # A call that is replayed needs its approval, whichever attempt asked for that.
+            if optional
+            or not step.optional
+            or (_is_approval(step.path) and parent(step.path) in self.reached)
+        )
         for path in (*nodes, *steps):
             # An approval comes before its tool's call, so leaving out the call's inside doesn't cover it.
-            around = parent(parent(path)) if path.rpartition("/")[2].startswith("?approval") else path
+            around = parent(parent(path)) if _is_approval(path) else path
             if (
                 path not in self.reached
                 and is_within(path, within)
@@ -106,3 +113,7 @@ class Playback:
 
     def _has_failed_node(self, step: str) -> bool:
         return self.reported_failure(step) is not None
+
+
+def _is_approval(path: str) -> bool:
+    return path.rpartition("/")[2].startswith("?approval")
