@@ -4,12 +4,13 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from langgraph.constants import START
 from langgraph.errors import InvalidUpdateError
+from langgraph.types import Send
 
 from plait.errors import GraphError, LimitExceeded
 from plait.events import USER
@@ -130,6 +131,23 @@ class GraphRun:
         chosen = await self.route(START, self.state)
         self.checkpoints.note_targets(node_result.order(START, None), chosen, len(chosen))
         return chosen
+
+    def sends_to_run(self, sends: Sequence[Send]) -> Iterable[int]:
+        """All the places, unless a `Send` still waits for its answer.
+
+        The step then can't end, so only the `Send`s that can go on need to run, and one that waits, to pause it.
+        """
+        run, step = self.run, self.checkpoints.step_path
+        if not (sends and run.head.questions) or run.log.is_replay:
+            return range(len(sends))
+        results, waiting, unfinished = run.journal.at(step), [], []
+        for place, send in enumerate(sends):
+            segment = self.segment(send.node, place)
+            if (result := results.get(node_result.PREFIX + segment)) is None:
+                (waiting if run.still_waits(f"{step}/{segment}") else unfinished).append(place)
+            elif result["stage"] == "parent" or (result["stage"] == "router" and send.node in self.has_routers):
+                unfinished.append(place)
+        return [*unfinished, waiting[0]] if waiting else range(len(sends))
 
     async def route(self, source: str, state: Mapping[str, Any]) -> list[Target]:
         routers = [router for router in self.plan.routers if router.source == source]

@@ -104,7 +104,7 @@ class Run:
         self._interrupts[interrupt.id] = interrupt
 
     def interrupts_within(self, path: str = "") -> list[OpenInterrupt]:
-        return [each for each in self._interrupts.values() if is_within(each.path, path)]
+        return [each for each in self._interrupts.values() if not path or is_within(each.path, path)]
 
     def withdraw_interrupts(self, path: str) -> None:
         """Drop the interrupts of a node that failed, such as those from another branch of its nested graph."""
@@ -122,7 +122,8 @@ class Run:
                 for place in set(enclosing(interrupt.path)) - answered:
                     self._unanswered[place].append(interrupt)
         waiting = self._unanswered.get(path, ())
-        self._interrupts.update((interrupt.id, interrupt) for interrupt in waiting)
+        for interrupt in waiting:
+            self._interrupts[interrupt.id] = interrupt
         return bool(waiting)
 
 

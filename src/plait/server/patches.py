@@ -11,9 +11,9 @@ from pydantic import Field, PydanticUserError, StrictInt, TypeAdapter, Validatio
 
 from plait.errors import InvalidArgument
 from plait.limits import MAX_VALUE_DEPTH
-from plait.schemas import explain
 from plait.server.bodies import Body
 from plait.sessions.objects import fields_of
+from plait.types import explain
 
 # JSON gives these as text or as whole numbers.
 _LOST_IN_JSON = (date, time, timedelta, Decimal, UUID, Enum, float)

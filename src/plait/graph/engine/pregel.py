@@ -5,7 +5,7 @@ is not used. That would retry, store and report each node a second time, and hol
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Protocol, cast
@@ -18,7 +18,7 @@ from langgraph.graph import StateGraph
 from langgraph.pregel._algo import PregelTaskWrites, apply_writes, prepare_single_task
 from langgraph.pregel._checkpoint import channels_from_checkpoint, create_checkpoint
 from langgraph.runtime import RunControl, Runtime
-from langgraph.types import Command, PregelExecutableTask, TimeoutPolicy
+from langgraph.types import Command, PregelExecutableTask, Send, TimeoutPolicy
 
 from plait.graph.engine.checkpointer import CHECKPOINTS, RUN, Checkpointer
 from plait.graph.engine.checkpoints import Checkpoints, for_langgraph
@@ -43,6 +43,9 @@ class Host(Protocol):
 
     async def enter(self) -> list[Target]:
         """Where the routers at the graph's entry lead."""
+
+    def sends_to_run(self, sends: Sequence[Send]) -> Iterable[int]:
+        """The places of those among the step's `Send`s that need a task."""
 
 
 # Takes the host, the node, its input, and the place and the timeout of the `Send` that led to it, if one did.
@@ -124,7 +127,7 @@ class _Loop:
         )
         calls, updated = TaskCalls(checkpoints, prepare, self._tasks), checkpoint["updated_channels"]
         triggered = {name for channel in updated or () for name in pregel.trigger_to_nodes.get(channel, ())}
-        paths: list[tuple[str, int | str]] = [(PUSH, place) for place in range(len(sends))]
+        paths: list[tuple[str, int | str]] = [(PUSH, place) for place in self._host.sends_to_run(sends)]
         paths += [(PULL, name) for name in sorted(triggered if updated else pregel.nodes)]
         return map(calls.allow_in, filter(None, map(prepare, paths)))
 
