@@ -141,11 +141,14 @@ class GraphRun:
         if not (sends and run.head.questions) or run.log.is_replay:
             return range(len(sends))
         results, waiting, unfinished = run.journal.at(step), [], []
+        names = {node: self.segment(node, None) for node in {send.node for send in sends}}
         for place, send in enumerate(sends):
-            segment = self.segment(send.node, place)
+            segment = node_result.segment(names[send.node], place)
             if (result := results.get(node_result.PREFIX + segment)) is None:
                 (waiting if run.still_waits(f"{step}/{segment}") else unfinished).append(place)
-            elif result["stage"] == "parent" or (result["stage"] == "router" and send.node in self.has_routers):
+            elif result["stage"] == "parent" or (
+                result["stage"] == "router" and send.node in self.has_routers
+            ):
                 unfinished.append(place)
         return [*unfinished, waiting[0]] if waiting else range(len(sends))
 

@@ -60,7 +60,9 @@ def _check_interrupt(graph: CompiledStateGraph, interrupt: OpenInterrupt, journa
 
 
 def _check_graph(graph: CompiledStateGraph, record: Record, root: Checkpoints, path: str = "") -> None:
-    check_triggers(graph._plan, graph._engine.channels, record, root.values.codec)
+    check_triggers(
+        graph._plan, graph._engine.channels, record, root.values.codec, {} if path else root.channels
+    )
     step_path = f"{path}/{record['metadata']['step'] + 1}/"
     nested = nested_checkpoints(root.writer.journal, record, path)
     # Decoding refuses an object whose class has changed, which must happen before an answer is used up.

@@ -119,8 +119,10 @@ class Run:
             self._unanswered = defaultdict(list)
             answered = {place for path in self.head.answered for place in enclosing(path)}
             for interrupt in self.head.open_interrupts():
-                for place in set(enclosing(interrupt.path)) - answered:
+                place = interrupt.path
+                while place and place not in answered:
                     self._unanswered[place].append(interrupt)
+                    place = place.rpartition("/")[0]
         waiting = self._unanswered.get(path, ())
         for interrupt in waiting:
             self._interrupts[interrupt.id] = interrupt

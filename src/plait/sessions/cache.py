@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from plait.events import Event
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs
+from plait.sessions.head import OpenInterrupt
 from plait.sessions.values import Chunked
 from plait.storage.base import SessionKey
 
@@ -28,10 +29,14 @@ class SessionCache:
     events: list[Event] = field(default_factory=list)
     # The events after those, loaded but not yet asked for.
     packed_events: list[bytes] = field(default_factory=list)
+    # The open interrupts, by their JSON.
+    interrupts: dict[str, OpenInterrupt] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        return self.blobs.size + _EVENT_BYTES * len(self.events) + _PACKED_BYTES * len(self.packed_events)
+        objects = len(self.events) + len(self.interrupts)
+        texts = 2 * sum(map(len, self.interrupts))
+        return self.blobs.size + texts + _EVENT_BYTES * objects + _PACKED_BYTES * len(self.packed_events)
 
     def use(self, allowed: Allowlist) -> None:
         if allowed != self.allowed:

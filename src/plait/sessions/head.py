@@ -84,7 +84,9 @@ class OpenInterrupt(Interrupt):
     def public(self) -> Interrupt:
         """Return a copy of the fields that users see."""
         fields = self.__dict__
-        return Interrupt(**{name: detached(fields[name]) for name in _PUBLIC_FIELDS})
+        return Interrupt(
+            **{name: detached(it) for name in _PUBLIC_FIELDS if (it := fields[name]) is not None}
+        )
 
 
 @dataclass(slots=True)
@@ -169,6 +171,13 @@ class Head:
         """The open interrupts and waits. Each call gives the same objects, so don't change them."""
         known, texts = self._parsed, self.questions.values()
         return [known.get(text) or known.setdefault(text, OpenInterrupt.load(text)) for text in texts]
+
+    def parsed_interrupts(self) -> dict[str, OpenInterrupt]:
+        """What `reuse_interrupts` can be given for a later head of the session."""
+        return {text: self._parsed[text] for text in self.questions.values() if text in self._parsed}
+
+    def reuse_interrupts(self, parsed: dict[str, OpenInterrupt]) -> None:
+        self._parsed |= parsed
 
     def set_open_interrupts(self, interrupts: Iterable[OpenInterrupt]) -> None:
         texts = {id(interrupt): text for text, interrupt in self._parsed.items()}

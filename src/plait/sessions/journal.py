@@ -51,8 +51,8 @@ class Journal:
 
     def drop_before(self, path: str, step: int) -> None:
         """Delete what the earlier steps of the graph at `path` left, which no resume needs."""
-        inside = path + "/"
-        for at in [at for at in self._entries if at.startswith(inside)]:
+        inside, current = path + "/", f"{path}/{step}/"
+        for at in [at for at in self._entries if not at.startswith(current) and at.startswith(inside)]:
             number = at.removeprefix(inside).partition("/")[0]
             if number.isdecimal() and int(number) < step:
                 # What a nested graph's nodes did is in the history only once the node around it finishes.

@@ -57,6 +57,7 @@ class Leases:
             await self._give_back(lease)
             raise
         cache = self.recent.take(key, head.epoch) or SessionCache(head.epoch)
+        head.reuse_interrupts(cache.interrupts)
         writer = SessionWriter(self.storage, lease, row, head, cache, allowed or Allowlist())
         self._watch(writer)
         try:
@@ -66,6 +67,7 @@ class Leases:
                 if not await writer.finish():
                     await self._give_back(lease)
                 if not (writer.failure or cache.blobs.unsaved) and cache.epoch == head.epoch:
+                    cache.interrupts = head.parsed_interrupts()
                     self.recent.put(key, cache)
             finally:
                 self._unwatch(writer)

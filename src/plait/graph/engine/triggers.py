@@ -1,6 +1,6 @@
 """The channels that make nodes run next: checking them against a changed graph, and changing them in a fork."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from langgraph.constants import START
@@ -14,16 +14,21 @@ from plait.sessions.head import is_state_key
 from plait.sessions.records import JOIN, SENDS, TRIGGER, Record
 
 
-def check_triggers(plan: Plan, channels: Collection[str], record: Record, codec: Codec) -> None:
-    """Raise `GraphChanged` if a checkpoint waits on something that the graph, with these `channels`, lacks."""
+def check_triggers(
+    plan: Plan, channels: Collection[str], record: Record, codec: Codec, decoded: Mapping[str, Any]
+) -> None:
+    """Raise `GraphChanged` if a checkpoint waits on something that the graph, with these `channels`, lacks.
+
+    `decoded` has those of the checkpoint's values that are at hand.
+    """
     nodes = plan.nodes
     for channel, tree in record["values"].items():
         if is_state_key(channel) or (channel.startswith("__") and channel != SENDS):
             continue
-        value: Any = codec.decode(tree)
+        value: Any = decoded[channel] if channel in decoded else codec.decode(tree)
         if channel == SENDS:
-            for send in value:
-                plan.stopped_at(send.node)
+            for node in dict.fromkeys(send.node for send in value):
+                plan.stopped_at(node)
             continue
         # A deferred node's trigger is a pair of its value and whether the other branches have ended.
         deferred, name = isinstance(value, tuple), _target(channel)
