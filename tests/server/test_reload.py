@@ -30,20 +30,10 @@ class Reloader:
         (folder / "agent.py").write_text(AGENT)
         self._folder, self._children = folder, []
 
-    def start(self):
+    def start(self, *options):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("OTEL_", "PLAIT_"))}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
-        command = [
-            sys.executable,
-            "-m",
-            "plait",
-            "serve",
-            "agent.py",
-            "--port=0",
-            "--reload",
-            "--a2a",
-            "--mcp",
-        ]
+        command = [sys.executable, "-m", "plait", "serve", "agent.py", "--port=0", "--reload", *options]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, cwd=self._folder, env=env, stdout=log, stderr=log)
 
@@ -75,7 +65,7 @@ def reloader(tmp_path):
 async def test_an_edit_is_served_and_a_broken_one_leaves_the_server_up(reloader):
     reloader.words.write_text("WORD = 'one'")
     written = reloader.words.stat().st_mtime
-    reloader.start()
+    reloader.start("--a2a", "--mcp")
     async with Client((await reloader.prints("Serving served"))[0]) as client:
         [question] = (await client.say("ask")).json()["interrupts"]
         assert {"/v1/users/{user}/a2a", "/v1/users/{user}/mcp"} < (await client.read("/openapi.json"))[

@@ -47,7 +47,7 @@ async def serve_on(app: FastAPI, listener: socket.socket, on_ready: Callable[[],
         timeout_graceful_shutdown=_LAST_READ_SECONDS * 3,
     )
     # The streams of the SDKs for MCP and A2A would otherwise be cut at the signal, and not end with the drain.
-    AppStatus.disable_automatic_graceful_drain()
+    AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
     await backend.check_database()
     async with app.router.lifespan_context(app):
         await _Server(config, backend, on_ready).serve([listener])
