@@ -14,7 +14,7 @@ from plait.runners import Caller, answer
 from plait.testing import Clock
 from plait.types import Content, Part
 from tests.server.harness import Servers, echo
-from tests.server.inspector_browser import Person, chromium
+from tests.server.inspector_browser import Person
 from tests.server.panels_app import Address, Order, desk, hotel
 from tests.support.graphs import chain, link
 from tests.support.waiting import until
@@ -23,12 +23,6 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 FAY, BO = Caller("fay", {"finance"}), Caller("bo", {"finance"})
 SPILLS = "all => all.filter(one => one.scrollWidth > one.clientWidth).map(one => one.outerHTML)"
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def tab():
-    async with chromium() as browser:
-        yield await browser.new_page()
 
 
 @pytest_asyncio.fixture(loop_scope="module")
@@ -445,3 +439,29 @@ async def test_user_sees_their_schedules_only_if_the_app_allows_it(ada, servers,
     panel = await open_panel(ada, client, "Schedules")
     await ada.sees(shown, panel)
     await expect(panel.get_by_label("Whose schedules")).to_be_hidden()
+
+
+async def test_panels_and_their_drafts_are_emptied_for_the_next_user(ada, servers, store):
+    caller = ["ada"]
+    client = await servers.start(desk([]), memory=store, identify=lambda: caller[0], user_schedules=True)
+    await asked(client, "hurry secret", session="s")
+    await store.for_agent("desk", "ada").add("A secret memory.")
+    await client.runner.schedule("news", "@daily", "A secret message.", user_id="ada")
+    await ada.visit(f"{client.base_url}/")
+    for name in "Inbox", "Schedules", "Memory":
+        await ada.sees("secret", await ada.open_tab(name))
+    await ada.press("Edit this memory")
+    await ada.page.keyboard.type("A secret draft.")
+
+    ada.expects_failed_requests("403")
+    caller[0] = "ben"
+    async with ada.page.expect_event("load"):
+        await poll(ada)
+    for name, shown in [
+        ("Inbox", "Nothing is waiting"),
+        ("Schedules", "No schedules"),
+        ("Memory", "Nothing is remembered yet"),
+    ]:
+        await ada.sees(shown, await ada.open_tab(name))
+    await expect(ada.details.locator("textarea")).to_have_count(0)
+    assert "secret" not in await ada.page.content()
