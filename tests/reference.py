@@ -28,7 +28,8 @@ MODULES = [
             "errors",
             "models",
         ),
-        *("testing", "evals", "memory", "knowledge", "code_executors", "workers", "server", "telemetry"),
+        *("testing", "evals", "memory", "knowledge", "code_executors", "workers", "server", "client"),
+        "telemetry",
     )
 ]
 # Their constructors are not public.

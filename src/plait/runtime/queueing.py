@@ -16,6 +16,8 @@ from plait.runtime.inbox import Inbox, is_queued
 from plait.runtime.request import Submission
 from plait.runtime.result import RunResult
 from plait.runtime.scheduler import Scheduler
+from plait.sessions import SessionService
+from plait.storage.base import SessionKey
 
 _TAKEOVER_POLL_SECONDS = 0.5
 
@@ -100,8 +102,10 @@ class WaitingDriver:
                 watching.cancel()
         assert last is not None
         # A blocked message made no step.
-        state = await self._state_of(
-            inbox, None if direct.submission.blocked else follower.result.invocation_id
+        state = await state_left_by(
+            self._app.sessions,
+            inbox.key,
+            None if direct.submission.blocked else follower.result.invocation_id,
         )
         result = self._result = replace(follower.result, state=state, output=self._app.program.output(last))
         # Only now, since a consumer may stop at the first of these, and ask for the result.
@@ -122,20 +126,18 @@ class WaitingDriver:
                 ):
                     self._scheduler.serve_soon(inbox.key, most=1)
 
-    async def _state_of(self, inbox: Inbox, invocation_id: str | None) -> dict[str, Any]:
-        """The state that a turn left, though the next in the queue may have begun."""
-        sessions, before = self._app.sessions, None
-        app_name, user_id, session_id = inbox.key
-        session = await sessions.get_session(
-            app_name=app_name, user_id=user_id, session_id=session_id, events=False
-        )
-        while session and invocation_id not in (None, session.invocation_id):
-            steps = await sessions.get_history(
-                app_name=app_name, user_id=user_id, session_id=session_id, before=before, limit=4
-            )
-            if not steps:
-                break
-            if step := next((step for step in steps if step.invocation_id == invocation_id), None):
-                return step.state
-            before = steps[-1].number
-        return session.state if session else {}
+
+async def state_left_by(
+    sessions: SessionService, key: SessionKey, invocation_id: str | None
+) -> dict[str, Any]:
+    """The state that a turn left, though the next in the queue may have begun. For `None`, the current state."""
+    ids, before = key._asdict(), None
+    session = await sessions.get_session(**ids, events=False)
+    while session and invocation_id not in (None, session.invocation_id):
+        steps = await sessions.get_history(**ids, before=before, limit=4)
+        if not steps:
+            break
+        if step := next((step for step in steps if step.invocation_id == invocation_id), None):
+            return step.state
+        before = steps[-1].number
+    return session.state if session else {}

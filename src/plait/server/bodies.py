@@ -95,6 +95,7 @@ class RunRequest(Answering):
     abandon: bool = Field(False, strict=True)
     if_busy: IfBusy = "refuse"
     queue: bool = Field(False, strict=True)
+    invocation_id: str | None = Field(None, description="The id of the turn that a message begins.")
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:

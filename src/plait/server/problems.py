@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from plait import errors
 from plait.errors import (
     Blocked,
     InvalidArgument,
@@ -41,6 +42,7 @@ _KINDS: list[tuple[type[PlaitError], int, str]] = [
     (Unavailable, 503, "unavailable"),
     (StorageError, 503, "storage"),
 ]
+_NAMED = {*errors.__all__, "NothingToResume"}
 _MAX_FAULTS_SHOWN = 5
 
 
@@ -69,7 +71,9 @@ def refusal_for(error: PlaitError, details: Mapping[str, str] | None = None) -> 
     if details is not None:
         problem.detail = details.get(problem.code, "The server can't take this now. Try again shortly.")
     wait = error.retry_after if isinstance(error, SessionBusy) else status in (429, 503)
-    headers = {"Retry-After": str(math.ceil(wait))} if wait else None
+    headers = {"Retry-After": str(math.ceil(wait))} if wait else {}
+    # A code stands for several classes, which Plait's own client tells apart.
+    headers["Plait-Error"] = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _NAMED)
     return JSONResponse(problem.model_dump(), status, headers)
 
 

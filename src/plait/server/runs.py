@@ -1,12 +1,16 @@
 """Routes that start, answer, resume, signal and cancel runs."""
 
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Body, Header, Request, Response
+from fastapi import APIRouter, Body, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
+from plait.events import Event
+from plait.runtime.queueing import state_left_by
 from plait.runtime.request import Submission
+from plait.runtime.result import RunResult
 from plait.server.access import CallerAccess, PathId
 from plait.server.backend import Api, Follow
 from plait.server.bodies import Accepted, RunReply, RunRequest
@@ -26,6 +30,12 @@ router = APIRouter(prefix="/users/{user}/sessions/{session}", tags=["runs"])
 _CLIENT_LEFT = 499
 
 IdempotencyKey = Annotated[str | None, Header(description="Requests to a session with one key run once.")]
+ResultForm = Annotated[
+    Literal["reply", "full", "full_with_state"],
+    Query(
+        description="What ends a stream: the reply, or the fields of a RunResult without or with its state."
+    ),
+]
 
 
 class Cancelled(BaseModel):
@@ -49,6 +59,7 @@ async def run(
     request: Request,
     idempotency_key: IdempotencyKey = None,
     last_event_id: LastEventId = None,
+    result: ResultForm = "reply",
 ) -> RunReply | Response:
     """Send a message or answers. The session is made if need be, and the run goes on if the client leaves."""
     submission = Submission(
@@ -56,11 +67,12 @@ async def run(
         session_id=session,
         message=body.content(),
         abandon=body.abandon,
+        invocation_id=body.invocation_id,
         if_busy="queue" if body.queue else body.if_busy,
         by=caller.person(body.stated_caller()) if body.answers else None,
         idempotency_key=idempotency_key,
     )
-    return await _submit(submission, api, follow, request, last_event_id, patient=body.queue)
+    return await _submit(submission, api, follow, request, last_event_id, result, patient=body.queue)
 
 
 @router.post("/resume", response_model=RunReply, response_model_exclude_unset=True, responses=ALSO_STREAMS)
@@ -72,11 +84,12 @@ async def resume(
     request: Request,
     idempotency_key: IdempotencyKey = None,
     last_event_id: LastEventId = None,
+    result: ResultForm = "reply",
 ) -> RunReply | Response:
     """Go on after a failure, a cancel or a fork."""
     await api.session(user, session)
     submission = Submission(user_id=user, session_id=session, idempotency_key=idempotency_key)
-    return await _submit(submission, api, follow, request, last_event_id)
+    return await _submit(submission, api, follow, request, last_event_id, result)
 
 
 @router.post("/cancel")
@@ -111,6 +124,7 @@ async def _submit(
     follow: Follow,
     request: Request,
     last_event_id: int | None,
+    form: ResultForm,
     *,
     patient: bool = False,
 ) -> RunReply | Response:
@@ -118,8 +132,16 @@ async def _submit(
     await api.check_seen(*ids, last_event_id)
     follower = await follow(*ids)
     ticket = await (api.dispatcher.submit(submission) if patient else submit(api, submission))
+
+    async def in_full(result: RunResult, last: Event) -> RunResult:
+        if form == "full_with_state":
+            # A blocked message made no step.
+            turn = None if result.status == "blocked" else result.invocation_id
+            result = replace(result, state=await state_left_by(api.sessions, api.app.key(*ids), turn))
+        return replace(result, output=api.app.program.output(last))
+
     if wants_stream(request):
-        return EventStream(run_frames(follower, ticket, last_event_id))
+        return EventStream(run_frames(follower, ticket, last_event_id, None if form == "reply" else in_full))
 
     async def reply() -> RunReply | Response:
         try:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
 from typing import Annotated, Any, TypeVar
 
@@ -13,12 +13,15 @@ from plait.errors import PlaitError
 from plait.events import Event
 from plait.jsonable import jsonable
 from plait.runtime.following import Follower
+from plait.runtime.result import RunResult
 from plait.server.bodies import MAX_NUMBER, RunReply, event_json
 from plait.server.problems import classify
 from plait.server.tickets import StillQueued
 from plait.workers.dispatch import Ticket
 
 T = TypeVar("T")
+# Gives a run's result with the fields that a follower leaves out, from that result and the run's last event.
+InFull = Callable[[RunResult, Event], Awaitable[RunResult]]
 
 MEDIA_TYPE = "text/event-stream"
 KEEP_ALIVE_SECONDS = 15.0
@@ -88,8 +91,10 @@ def _event_frame(event: Event) -> str:
     return frame(event_json(event), "" if event.seq is None else f"id: {event.seq}\n")
 
 
-def _result_frame(reply: RunReply) -> str:
-    return frame(reply.model_dump(exclude_unset=True), "event: result\n")
+def _result_frame(reply: RunReply | dict[str, Any]) -> str:
+    return frame(
+        reply if isinstance(reply, dict) else reply.model_dump(exclude_unset=True), "event: result\n"
+    )
 
 
 def _error_frame(error: PlaitError) -> str:
@@ -105,16 +110,21 @@ async def session_frames(follower: Follower, after: int) -> AsyncGenerator[str, 
         yield _error_frame(error)
 
 
-async def run_frames(follower: Follower, ticket: Ticket, seen: int | None) -> AsyncGenerator[str, None]:
-    """The events of a ticket's run, without those up to `seen`, then its result."""
+async def run_frames(
+    follower: Follower, ticket: Ticket, seen: int | None, in_full: InFull | None = None
+) -> AsyncGenerator[str, None]:
+    """The events of a ticket's run, without those up to `seen`, then its reply or what `in_full` makes of its end."""
     try:
         # The last event that the client saw may be the one that ended the run.
         after = max(await ticket.began(), (seen or 0) - 1)
+        last = Event()
         async with aclosing(follower.run(after)) as events:
             async for event in events:
+                last = event
                 if event.seq is None or event.seq > (seen or 0):
                     yield _event_frame(event)
-        yield _result_frame(RunReply.of(follower.result))
+        reply = RunReply.of(follower.result)
+        yield _result_frame(jsonable(await in_full(follower.result, last)) if in_full else reply)
     except StillQueued:
         yield _result_frame(RunReply.queued())
     except PlaitError as error:
