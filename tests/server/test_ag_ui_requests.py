@@ -10,6 +10,7 @@ from plait.errors import InvalidArgument
 from plait.graph import StateGraph, interrupt
 from plait.server import FrontEnd
 from plait.testing import ScriptedModel, tool_call
+from plait.workers import TemporalConfig, Worker
 from tests.server.harness import Gate, S, assert_refused, echo, refunds, thread
 from tests.support.graphs import chain, side_by_side, texts
 
@@ -172,3 +173,24 @@ async def test_regenerate_is_refused_once_the_turns_start_is_pruned(serve):
 async def test_wrong_options_are_refused_as_the_app_is_made(serve, options, says):
     with pytest.raises(InvalidArgument, match=says):
         await serve(refunds(), front_end=FrontEnd(**options))
+
+
+async def test_tools_context_state_and_regenerate_reach_a_temporal_worker(serve, temporal_address, tmp_path):
+    model, config = (
+        ScriptedModel(["One.", tool_call("pick"), "Two."]),
+        TemporalConfig(temporal_address, task_queue=tmp_path.name),
+    )
+    client = await serve(
+        LlmAgent("desk", model=model, instruction="Draft: {draft}"), temporal=config, front_end=ALL
+    )
+    body = thread(
+        "hi", tools=[PICK], context=[{"description": "page", "value": "A1"}], state={"draft": "Dear"}
+    )
+    async with Worker(client.runner, config):
+        assert (await ending(client, body))["result"] == "One."
+        [call_id] = (await ending(client, body))["outcome"]["pendingToolCallIds"]
+        body["messages"].append({"id": "r", "role": "tool", "toolCallId": call_id, "content": "blue"})
+        assert (await ending(client, body))["result"] == "Two."
+    context, message, _, result = (last := model.requests[-1]).contents
+    assert (last.instruction, "A1" in context.get_text(), message.get_text()) == ("Draft: Dear", True, "hi")
+    assert result.get_function_responses()[0].response == {"result": "blue"}

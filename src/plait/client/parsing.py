@@ -1,5 +1,6 @@
 """Plait's own types, to and from the JSON of the HTTP API. Fields that a newer server adds are ignored."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -33,9 +34,7 @@ class Approval:
     session_id: str | None = None
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def parsed(kind: type[T], data: Any) -> T:
