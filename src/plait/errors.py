@@ -80,6 +80,9 @@ class Unavailable(PlaitError):
 class StorageError(PlaitError):
     """The database is unreachable, full, locked, damaged, or from a newer release."""
 
+    # Whether a server could not be reached, which may pass by itself.
+    _is_outage = False
+
 
 class LeaseLost(StorageError):
     """Another worker took the session over, or it was deleted, so this worker's write was refused."""

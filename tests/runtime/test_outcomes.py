@@ -6,12 +6,17 @@ from contextlib import closing, suppress
 
 import pytest
 
+from plait.agents import LlmAgent
 from plait.errors import ResumeError, RunFailed, SessionBusy, SessionNotFound, StorageError
+from plait.evals import Recording, replay
 from plait.graph import interrupt
-from plait.runners import answer
-from plait.sessions import session_service
+from plait.memory import MemoryStore
+from plait.runners import Runner, answer
+from plait.sessions import InMemorySessionService, session_service
+from plait.testing import ScriptedModel
 from tests.server.harness import S, Servers, assert_refused, echo
 from tests.support.graphs import IDS, App, chain
+from tests.support.servers import Proxy
 from tests.support.waiting import until
 
 
@@ -112,6 +117,32 @@ async def test_outage_stalls_a_run_and_is_not_reported_as_its_failure(tmp_path):
         assert isinstance(failure.value.cause, StorageError)
         assert [event.outcome for event in app.events if event.outcome] == ["stalled"]
         assert ((await app.resume()).text, outage.paid) == ("You said hi", [1, 2])
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+async def test_outage_of_the_memory_stalls_a_run_and_holds_its_queue(postgres_url, comes_back):
+    with Proxy(postgres_url) as proxy:
+        proxy.close()
+        away, back = (MemoryStore(url, embedder=None) for url in (proxy.url, postgres_url))
+    clerk = LlmAgent("clerk", model=ScriptedModel(lambda request: "Noted."), memory=True)
+    runner, outcomes = Runner("app", clerk, sessions := InMemorySessionService(), away), []
+    with pytest.raises(RunFailed, match="can't be reached.*has not ended") as failure:
+        async for event in runner.run_async(**IDS, new_message="first"):
+            outcomes += filter(None, [event.outcome])
+    assert (type(failure.value.cause), outcomes) == (StorageError, ["stalled"])
+
+    await runner.enqueue("second", **IDS)
+    async with back:
+        runner.memory = back if comes_back else away
+        for _ in range(1 if comes_back else 3):
+            await runner.run_due()
+    session = await sessions.get_session(app_name="app", **IDS)
+    ends = [(event.outcome, event.error_code) for event in session.events if event.outcome]
+    if comes_back:
+        assert ends == [("stalled", None), ("completed", None), ("completed", None)]
+        assert (await replay(clerk, await Recording.of(sessions, app_name="app", **IDS))).ok
+    else:
+        assert ends[:4] == [("stalled", None)] * 3 + [("failed", "StorageError")]
 
 
 async def test_outage_is_a_503_over_http_and_the_run_goes_on_after_it(servers, tmp_path):

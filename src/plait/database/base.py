@@ -44,9 +44,11 @@ class Database(ABC):
         """Return the error to show a user. It names the database and the cause, and no password."""
         if isinstance(error, StorageError):
             return error
-        problem, advice = self.diagnose(error).value
+        problem, advice = (fault := self.diagnose(error)).value
         detail = self.address.redact(" ".join(str(error).split()) or type(error).__name__)
-        return StorageError(f"{self} {problem} ({detail}). {advice}".rstrip())
+        explained = StorageError(f"{self} {problem} ({detail}). {advice}".rstrip())
+        explained._is_outage = fault is Fault.UNREACHABLE
+        return explained
 
     def refuse_if_newer(self, version: int, latest: int) -> None:
         if version > latest:

@@ -46,7 +46,8 @@ class Driver:
     """The run has a task of its own, so that it ends in good order whatever its consumer does.
 
     `work` is what the inbox chose, if it did; the run is dropped if that is no longer due under the lease.
-    With `stall_on_outage`, a node that loses a database stalls the run, to be resumed, and doesn't fail it.
+    A node that can't reach a database stalls the run, until the last takeover. With `stall_on_outage`, any
+    `StorageError` of a node does.
     """
 
     def __init__(
@@ -266,6 +267,8 @@ class Driver:
                     writer.update_marks()
                 await writer.release()
                 self._notices = due
+                if self.outage:
+                    ended = ended._replace(failure=ending.stalled_by(self.outage))
             except StorageError as failure:
                 self.outage, ended = failure, ending.unstored(run.head, execution.name, failure)
             end = ended.events[0]
@@ -328,7 +331,12 @@ class Driver:
             return self._stopped_as or "stalled", None
         if not isinstance(error, Exception):
             raise error
-        if self._stall_on_outage and isinstance(cause := cause_of(error), StorageError):
+        if isinstance(cause := cause_of(error), StorageError) and self._stalls_for(cause):
             self.outage = cause
             return "stalled", None
         return "failed", error
+
+    def _stalls_for(self, error: StorageError) -> bool:
+        assert self._writer is not None
+        has_takeovers_left = self._writer.head.takeovers < opening.MAX_TAKEOVERS
+        return self._stall_on_outage or (error._is_outage and has_takeovers_left)

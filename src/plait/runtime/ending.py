@@ -96,11 +96,14 @@ def give_up(writer: SessionWriter, execution: Execution, error: Exception) -> En
 
 def unstored(head: Head, author: str, failure: StorageError) -> Ending:
     """The outcome was not stored, so the run is not over: whoever resumes it or has taken it over goes on."""
-    text = (
-        f"{failure} The run has not ended: if the session still exists, it goes on from its last stored step."
-    )
-    end = _event(head, author, outcome="stalled", error_code=type(failure).__name__, error_message=text)
-    return Ending([end], None, RunFailed(text, None, failure))
+    error = stalled_by(failure)
+    end = _event(head, author, outcome="stalled", error_code=type(failure).__name__, error_message=str(error))
+    return Ending([end], None, error)
+
+
+def stalled_by(failure: StorageError) -> RunFailed:
+    text = "The run has not ended: if the session still exists, it goes on from its last stored step."
+    return RunFailed(f"{failure} {text}", None, failure)
 
 
 def _error_event(head: Head, author: str, error: Exception) -> Event:
