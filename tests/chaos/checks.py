@@ -163,4 +163,5 @@ def _events(session):
         )
         for event in session.events
         if event.outcome not in ("paused", "waiting", "stalled")
+        and not (event.execution and "can't be reached" in (event.execution.error or ""))
     )

@@ -37,7 +37,7 @@ LEASE_SECONDS = 4
 
 
 class GivenUp(Exception):
-    """A run that is cut off four times in a row at one step is failed, as the manual says."""
+    """As the manual says, a run that is cut off four times at one step fails, and learning is not tried again."""
 
 
 async def persistently(request):
@@ -71,7 +71,7 @@ class Customer:
 
     async def evidence(self):
         recording = partial(Recording.of, self._runner.session_service, app_name=desk.APP, **self._ids)
-        entries = await self._runner.memory.for_agent("host", self._user).list()
+        entries = await persistently(self._runner.memory.for_agent("host", self._user).list)
         return checks.Evidence(
             await self._session(),
             await persistently(recording),
@@ -106,6 +106,9 @@ class Customer:
         for event in (await self._session()).events:
             if event.outcome == "failed":
                 assert "taken up 3 times" in event.error_message, f"a run failed: {event.error_message}"
+                raise GivenUp
+            if why := (event.custom_metadata or {}).get("learning_failed"):
+                assert "can't be reached" in why, f"learning failed: {why}"
                 raise GivenUp
 
     async def _session(self, **options):

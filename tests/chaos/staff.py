@@ -33,8 +33,8 @@ class Site:
 
     @property
     def memory(self):
-        """On SQLite, the sessions' own file."""
-        return str(self.folder / "memory.db") if "://" in self.url and "sqlite:" not in self.url else self.url
+        """The sessions' own database, if it can hold memory."""
+        return str(self.folder / "memory.db") if self.url.startswith(("mariadb", "redis")) else self.url
 
     def runner(self, version):
         return Runner(
