@@ -33,7 +33,6 @@ BACKENDS = {name: [kind] if kind else [] for name, kind in SERVERS.items()} | {
 }
 # A slow machine is no failure. A conversation in which nothing happens for this long is.
 PATIENCE_SECONDS = 300
-LEASE_SECONDS = 4
 
 
 class GivenUp(Exception):
@@ -156,6 +155,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lease-seconds", type=float, default=4, help="raise it on a busy machine")
     parser.add_argument("--only", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     options = parser.parse_args()
     processes.CONTEXT.set_forkserver_preload([*processes.PRELOADED, "tests.chaos.preload"])
@@ -166,7 +166,9 @@ def main():
             servers = [stack.enter_context(kind()) for kind in BACKENDS[name]]
             # A server ends a frozen process's transaction after half of the timeout.
             url = f"{servers[0].fresh_url()}?timeout=8" if servers else str(folder / "chaos.db")
-            site = Site(url, folder, LEASE_SECONDS, servers[-1].address if name == "Temporal" else None)
+            site = Site(
+                url, folder, options.lease_seconds, servers[-1].address if name == "Temporal" else None
+            )
             counts, problems = asyncio.run(trial(site, -(-options.faults // len(options.only)), rng, servers))
         print(
             f"{name}: {counts['kills']} kills, {counts['freezes']} freezes, {counts['restarts']} restarts of a "

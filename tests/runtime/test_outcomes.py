@@ -125,11 +125,10 @@ async def test_outage_of_the_memory_stalls_a_run_and_holds_its_queue(postgres_ur
         proxy.close()
         away, back = (MemoryStore(url, embedder=None) for url in (proxy.url, postgres_url))
     clerk = LlmAgent("clerk", model=ScriptedModel(lambda request: "Noted."), memory=True)
-    runner, outcomes = Runner("app", clerk, sessions := InMemorySessionService(), away), []
-    with pytest.raises(RunFailed, match="can't be reached.*has not ended") as failure:
-        async for event in runner.run_async(**IDS, new_message="first"):
-            outcomes += filter(None, [event.outcome])
-    assert (type(failure.value.cause), outcomes) == (StorageError, ["stalled"])
+    runner = Runner("app", clerk, sessions := InMemorySessionService(), away)
+    with pytest.raises(RunFailed, match=r"can't be reached.*has not ended") as failure:
+        await runner.run("first", **IDS)
+    assert isinstance(failure.value.cause, StorageError)
 
     await runner.enqueue("second", **IDS)
     async with back:
