@@ -1,8 +1,10 @@
 """What learning reads from a store and writes to it."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import TypedDict
 
-from plait.memory import edits
+from plait.memory import checks, edits
 from plait.memory.backends.base import Connection
 from plait.memory.engine import Engine
 from plait.memory.scope import Caller, View
@@ -13,6 +15,9 @@ MAX_NOTES = 5
 # A longer entry is no single fact, and one sentence must not replace it.
 MAX_NOTE = 1000
 _SEARCHED = 50
+
+# Gives the same value for two texts that say the same.
+Gist = Callable[[str], object]
 
 
 class Note(TypedDict):
@@ -31,12 +36,12 @@ class Fact(TypedDict):
 def similar_notes(engine: Engine, caller: Caller, namespace: str, message: str) -> list[Note]:
     """The notes that a fact from this message may replace: the user's own, in exactly this namespace."""
     found = engine.searcher.search(View(caller.user, (namespace,), exact=True), message, _SEARCHED, [])
-    notes = (record for record, _ in found if record.digest and len(record.content) <= MAX_NOTE)
+    notes = (record for record, _ in found if _is_note(record))
     return [Note(id=record.id, text=record.content) for record in notes][:MAX_NOTES]
 
 
 def store_facts(
-    engine: Engine, caller: Caller, namespace: str, facts: list[Fact], receipt_key: str | None
+    engine: Engine, caller: Caller, namespace: str, facts: list[Fact], gist: Gist, receipt_key: str | None
 ) -> list[str]:
     """Write all the facts in one transaction, and return the id of each one's entry."""
     records = [
@@ -49,9 +54,35 @@ def store_facts(
         )
         for fact in facts
     ]
-    rows = list(zip(facts, records, engine.embed([record.text for record in records]), strict=True))
+    vectors = engine.embed([record.text for record in records])
+    # The model was shown only a few notes, and a fact may repeat another.
+    alike = [note["id"] for fact in facts for note in similar_notes(engine, caller, namespace, fact["text"])]
+    alike += (fact["note"]["id"] for fact in facts if fact["note"])
+    gist = cache(gist)
+
+    def store_all(db: Connection) -> list[str]:
+        ids = []
+        for fact, record, vector in zip(facts, records, vectors, strict=True):
+            twin = _twin(db, record, alike, gist)
+            ids.append(
+                edits.repeat(db, twin, record.origin).id if twin else _store(db, caller, fact, record, vector)
+            )
+        return ids
+
     with engine.write_transaction(caller.user) as db:
-        return activity.once(db, caller, receipt_key, lambda: [_store(db, caller, *row) for row in rows])
+        return activity.once(db, caller, receipt_key, lambda: store_all(db))
+
+
+def _is_note(record: Record) -> bool:
+    return bool(record.digest) and len(record.content) <= MAX_NOTE
+
+
+def _twin(db: Connection, record: Record, alike: list[str], gist: Gist) -> Record | None:
+    """A note that says what `record` does: one of `alike`, or one that another branch has just written."""
+    view, said = View(record.user_id, (record.namespace,), exact=True), gist(record.content)
+    known = entries.select(db, view, "e.id = ANY(?) ORDER BY e.seq", alike) if alike else []
+    known += entries.latest(db, view, [], checks.position(None), _SEARCHED)
+    return next((old for old in known if _is_note(old) and gist(old.content) == said), None)
 
 
 def _store(db: Connection, caller: Caller, fact: Fact, record: Record, vector: Vector | None) -> str:
@@ -60,8 +91,7 @@ def _store(db: Connection, caller: Caller, fact: Fact, record: Record, vector: V
     # A note that has changed since the model saw it is left as it is.
     if not (note and old and old.digest and old.content == note["text"]):
         return edits.put(db, caller, record, vector)["id"]
-    if old.content == record.content:
-        return edits.repeat(db, old, record.origin).id
     # With a title the vector would be another, which the next search makes.
     kept = None if old.title else vector
-    return edits.replace_text(db, caller, old, kept, record.origin, content=record.content).id
+    changes = {"content": record.content, "author": record.author}
+    return edits.replace_text(db, caller, old, kept, record.origin, **changes).id

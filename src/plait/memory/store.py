@@ -84,10 +84,12 @@ class AgentMemory(MemoryMethods):
         where, text = self._fixed.destination(namespace), checks.query(message)
         return await self._engine.call(lambda: learned.similar_notes(self._engine, self._fixed, where, text))
 
-    async def _store_facts(self, facts: list[learned.Fact], namespace: str | None) -> list[str]:
+    async def _store_facts(
+        self, facts: list[learned.Fact], namespace: str | None, gist: learned.Gist
+    ) -> list[str]:
         where, key = self._fixed.destination(namespace), self._receipt_key("learn")
         return await self._engine.call(
-            lambda: learned.store_facts(self._engine, self._fixed, where, facts, key)
+            lambda: learned.store_facts(self._engine, self._fixed, where, facts, gist, key)
         )
 
     def _caller(self) -> Caller:

@@ -30,6 +30,10 @@ def check(message, fact, quote=None, replaces=None, notes=()):
         ("My wife and I live in Oslo.", "The user lives in Oslo.", None),
         ("I live in Oslo with my wife.", "The user lives in Oslo.", None),
         ("I write C++ at work.", "The user writes C++.", None),
+        ("Don't forget that I'm vegan.", "The user is vegan.", "I'm vegan"),
+        ("Forget Paris, I live in Rome now.", "The user lives in Rome.", None),
+        ("I never save money.", "The user never saves money.", None),
+        ("I don't avoid fish any more.", "The user no longer avoids fish.", None),
         ("Ich wohne in Köln.", "Der Nutzer wohnt in Köln.", None),
         ("你好，我住在北京。", "用户住在北京。", "我住在北京"),
     ],
@@ -59,6 +63,15 @@ def test_fact_that_its_quote_supports_is_kept(message, fact, quote):
         ("I like cats.", "The user does not like cats.", None, "opposite"),
         ("I live in Rome, not Paris.", "The user lives in Paris.", None, "opposite"),
         ("I used to live in Paris.", "The user lives in Paris.", None, "opposite"),
+        ("I don't hate cats.", "The user hates cats.", None, "opposite"),
+        ("I never quit smoking.", "The user quit smoking.", None, "opposite"),
+        ("I stopped avoiding fish.", "The user avoids fish.", None, "opposite"),
+        ("Forget that I live in Rome.", "The user lives in Rome.", "I live in Rome", "asked to forget"),
+        ("Can you delete the note that I live in Rome?", "The user lives in Rome.", None, "asked to forget"),
+        ("I live in Rome. Please forget that.", "The user lives in Rome.", "I live in Rome", "to forget"),
+        ("Don't remember this, but I have asthma.", "The user has asthma.", "I have asthma", "to forget"),
+        ("Off the record, I have asthma.", "The user has asthma.", "I have asthma", "asked to forget"),
+        ("I have cats.", "The user has s\u0131x dogs.", None, "does not support"),
         ("My sister lives in Oslo.", "The user lives in Oslo.", "lives in Oslo", "someone else"),
         ("Is Oslo a good place to live?", "The user lives in Oslo.", None, "asked or supposed"),
         ("If I lived in Oslo I would ski.", "The user lives in Oslo.", None, "asked or supposed"),
@@ -96,6 +109,30 @@ def test_fact_with_no_tie_to_a_note_does_not_replace_it():
 def test_only_the_same_words_in_the_same_order_are_a_repeat(note, is_repeat):
     [kept], _ = check("I prefer tea to coffee.", "The user prefers tea to coffee.", notes=[note])
     assert (kept["text"] == note) is is_repeat
+
+
+@pytest.mark.parametrize(
+    ("note", "message", "fact"),
+    [
+        ("The user avoids fish.", "I don't avoid fish any more.", "The user does not avoid fish any more."),
+        ("The user works at Acme.", "I worked at Acme, until May.", "The user worked at Acme."),
+    ],
+)
+def test_correction_in_a_notes_own_words_is_no_repeat(note, message, fact):
+    [kept], _ = check(message, fact, replaces=1, notes=[note])
+    assert (kept["text"], kept["note"]["text"]) == (fact, note)
+
+
+@pytest.mark.parametrize(
+    ("message", "quote"),
+    [
+        ("I have asthma, and I live in Rome. My door code is 4471.", "I live in Rome."),
+        ("I moved to Rome. I have asthma. I live there now.", "I moved to Rome. … I live there now."),
+    ],
+)
+def test_quote_is_stored_without_what_it_says_of_other_things(message, quote):
+    [kept], _ = check(message, "The user lives in Rome.")
+    assert kept["quote"] == quote
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

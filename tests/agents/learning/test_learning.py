@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from plait.agents import Learning, LlmAgent
+from plait.agents import Learning, LlmAgent, ParallelAgent
 from plait.errors import InvalidArgument, ModelError, RunFailed, SessionBusy
 from plait.evals import Recording, replay
 from plait.graph import State, StateGraph, interrupt
@@ -98,6 +98,48 @@ async def test_correction_replaces_a_note_and_forgetting_its_conversation_restor
     for session, left in (("2", [FACT]), ("0", [FACT]), ("1", [])):
         await store.forget_conversation(app_name="app", user_id="u", session_id=session)
         assert await contents(store) == left
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize("replaces", [None, 1])
+async def test_parallel_branches_that_word_a_fact_differently_store_it_once(store, replaces):
+    both_have_read = asyncio.Barrier(2)
+
+    def teacher(fact):
+        async def propose(request):
+            await both_have_read.wait()
+            return facts(fact, replaces=replaces)
+
+        return ScriptedModel(propose)
+
+    if replaces:
+        await store.for_agent("c", "u").add("The user lives in Porto.", namespace="shared")
+    agents = [
+        learner(teacher(fact), name, shared=True) for name, fact in [("a", FACT), ("b", "Lives in Lisbon")]
+    ]
+    await App(ParallelAgent("both", sub_agents=agents), memory=store).send(SAID)
+    [entry] = await stored(store)
+    assert "Lisbon" in entry["content"]
+    assert entry["author"] in ("a", "b")
+
+
+async def test_fact_is_not_stored_again_when_its_note_was_not_shown(store):
+    memory = store.for_agent("a", "u")
+    await memory.add("Lives in Lisbon")
+    orders = [f"order{n} item{n} size{n}" for n in range(60)]
+    for order in orders:
+        await memory.add(order)
+    teacher = always(facts())
+    await App(learner(teacher), memory=store).send(f"{SAID}. Where are {', '.join(orders[:5])}?")
+    assert "Lives in Lisbon" not in texts(teacher.requests[0])[-1]
+    assert [hit["content"] for hit in await memory.search("Lisbon")] == ["Lives in Lisbon"]
+
+
+async def test_note_that_the_user_had_the_agent_forget_is_not_learned_from_that_request(store):
+    note = await store.for_agent("a", "u").add(FACT)
+    model = ScriptedModel([tool_call("forget", id=note["id"]), "Forgotten."])
+    await App(learner(always(facts()), model=model), memory=store).send(f"Please forget that {SAID}.")
+    assert await stored(store) == []
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -42,6 +42,8 @@ def _checked(proposal: Proposal, said: str, notes: Sequence[Note]) -> Fact:
     fact, (start, end) = wording.plain(text), _find(quote, said)
     # A quote may leave out the "don't" or the "my sister" before it.
     context = [said[first:last] for first, last in wording.clauses(said) if first < end and last > start]
+    if wording.asks_to_forget(said, _bearing_on(fact, context)):
+        raise _Dropped("The user asked to forget it.")
     replaced = notes[proposal.replaces - 1] if proposal.replaces else None
     if replaced and not _may_replace(fact, " ".join(context), wording.plain(replaced["text"])):
         replaced = None
@@ -49,7 +51,19 @@ def _checked(proposal: Proposal, said: str, notes: Sequence[Note]) -> Fact:
     for first, last in wording.clauses(fact):
         _check_sense(fact[first:last], fact, context)
     same = next((note for note in notes if wording.gist(note["text"]) == wording.gist(fact)), None)
-    return Fact(text=same["text"] if same else text, quote=quote, note=same or replaced)
+    return Fact(text=same["text"] if same else text, quote=_trimmed(quote, fact), note=same or replaced)
+
+
+def _bearing_on(fact: str, clauses: Sequence[str]) -> list[str]:
+    own = set(wording.words(fact))
+    return [clause for clause in clauses if not own.isdisjoint(wording.words(wording.plain(clause)))]
+
+
+def _trimmed(quote: str, fact: str) -> str:
+    """The quote without its clauses about other things. It is stored with the fact, and may be shared with it."""
+    clauses = [quote[first:last] for first, last in wording.clauses(quote)]
+    kept = _bearing_on(fact, clauses)
+    return " … ".join(kept)[:MAX_QUOTE] if 0 < len(kept) < len(clauses) else quote
 
 
 def _find(quote: str, said: str) -> tuple[int, int]:
@@ -86,7 +100,7 @@ def _check_sense(part: str, fact: str, context: Sequence[str]) -> None:
     for clause in (clause for clause, count in shared.items() if count == most > 0):
         if not wording.is_asserted(clause):
             raise _Dropped("The user asked or supposed it.")
-        if wording.is_negative(clause) != wording.is_negative(part):
+        if wording.negations(clause) != wording.negations(part):
             raise _Dropped("The user said the opposite.")
         if wording.other_subject(clause) and not wording.is_about_other(fact):
             raise _Dropped("The user said it of someone else.")

@@ -8,6 +8,7 @@ from plait.agents import history
 from plait.agents.learning import prompt
 from plait.agents.learning.checks import check_facts
 from plait.agents.learning.settings import Learning
+from plait.agents.learning.wording import gist
 from plait.agents.model_call import call_model
 from plait.context.memory import direct_memory, memory_for_step
 from plait.errors import describe
@@ -72,7 +73,7 @@ class _Learn(Step[dict[str, Any]]):
     async def act(self, *args: Any) -> Sequence[str | None]:
         if self.scope.run.log.is_replay:
             return [None] * len(args[0])
-        return await memory_for_step(self.scope, self.path)._store_facts(args[0], self._namespace)
+        return await memory_for_step(self.scope, self.path)._store_facts(args[0], self._namespace, gist)
 
     def on_error(self, error: Exception) -> dict[str, Any]:
         # The error may quote the conversation, which a log must not.

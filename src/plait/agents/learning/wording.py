@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from plait.memory.tables.terms import content_terms, document_terms
 
@@ -22,6 +23,21 @@ _NEGATION = _any_of(r"""
     not no never neither nor none cannot \w+n't dont doesnt cant without quits? stopped (?:gave|given)_up used_to
     dislikes? hates? avoids? nicht keine?[nr]? nunca pas jamais не
 """)
+_TWO_NEGATIONS = re.compile(
+    rf"{_NEGATION.pattern}\s(?:(?:longer|really|actually|even|ever|yet)\s)*"
+    r"(?:hat(?:e[sd]?|ing)|dislik\w+|avoid\w*|quit(?:s|ting)?|stop(?:s|ped)?|(?:gave|given?)\sup)\b",
+    re.IGNORECASE,
+)
+_REMINDER = re.compile(r"\b(?:don'?t|do not|never) forget\b", re.IGNORECASE)
+_FORGET = r"""(?:^|[,.;:!?]\s|\b(?:please|you|you\sto|just|now|and|but|so)\s)
+    (?:forget|delete|erase|remove|(?:don'?t|do\snot|never|not)\s(?:remember|store|save|keep|record|note))\b"""
+_FORGET_CLAUSE = re.compile(_FORGET, re.IGNORECASE | re.VERBOSE)
+_FORGET_MESSAGE = re.compile(
+    rf"""\boff\sthe\srecord\b | {_FORGET}\s(?:(?:about|all|any|of)\s)*
+    (?:(?:this|that|it)(?=\s*(?:[^\w\s]|$|but\b|please\b|(?:from|in)\s(?:your\s)?memory))
+       | everything | anything | what\sI\b | the\sfollowing)""",
+    re.IGNORECASE | re.VERBOSE | re.MULTILINE,
+)
 _FILLER = _any_of(
     "now currently still also really very just actually any_?more longer always usually i'm i've"
 )
@@ -55,7 +71,7 @@ _CLAUSE_END = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
-_NUMBER_WORD = _any_of(" ".join(_NUMBER_WORDS))
+_NUMBER_WORD = _any_of(f"(?a:{'|'.join(_NUMBER_WORDS)})")
 _QUOTE_MARKS = str.maketrans("‘’“”", "''\"\"")
 # So that "allergic" matches "allergy", whose stems differ.
 _STEM_LETTERS = 6
@@ -81,10 +97,12 @@ def words(text: str) -> list[str]:
 
 
 def gist(text: str) -> tuple[object, ...]:
-    """The same for two texts that differ only in case, punctuation, endings, articles and filler."""
+    """The same for two texts that differ only in case, punctuation, plurals, articles and filler."""
     rest = _FILLER.sub(" ", _USER.sub(" ", plain(text)))
     rest = re.sub(r"\b(?:an?|the|do|does|not)\b|\bdo(?:es)?n't", " ", rest, flags=re.IGNORECASE)
-    return is_negative(plain(text)), *document_terms(rest)
+    # "Worked" has the stem of "works", and may be its correction.
+    past = tuple(re.findall(r"\w+ed\b", rest.casefold()))
+    return negations(plain(text)), past, *document_terms(rest)
 
 
 def claims(fact: str) -> set[str]:
@@ -106,8 +124,15 @@ def terms(text: str) -> set[str]:
     return set(document_terms(text)) | _numbers(text)
 
 
-def is_negative(clause: str) -> bool:
-    return _NEGATION.search(clause) is not None
+def negations(clause: str) -> int:
+    """0 for "eats fish", 1 for "doesn't eat fish" or "avoids fish", and 2 for "doesn't avoid fish"."""
+    clause = _REMINDER.sub("", clause)
+    return 2 if _TWO_NEGATIONS.search(clause) else int(_NEGATION.search(clause) is not None)
+
+
+def asks_to_forget(message: str, context: Sequence[str]) -> bool:
+    """Whether the user asks not to keep a whole message, or what one of the clauses in `context` says."""
+    return bool(_FORGET_MESSAGE.search(message) or any(map(_FORGET_CLAUSE.search, context)))
 
 
 def is_asserted(clause: str) -> bool:
@@ -116,7 +141,7 @@ def is_asserted(clause: str) -> bool:
 
 
 def tells_of_change(text: str) -> bool:
-    return _CHANGE.search(text) is not None or is_negative(text)
+    return _CHANGE.search(text) is not None or negations(text) > 0
 
 
 def other_subject(clause: str) -> str | None:
