@@ -4,16 +4,13 @@ These run LangGraph alone, so after an upgrade the name of a failing test says w
 """
 
 import asyncio
-import inspect
 import operator
-import pkgutil
 from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.runnables import RunnableLambda
 from langchain_core.runnables.config import var_child_runnable_config
-from langgraph._internal import _constants as constants
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import ERROR
@@ -24,9 +21,8 @@ from langgraph.runtime import RunControl, get_runtime
 from langgraph.types import Command, Send
 
 from plait.graph.engine.checkpoints import _LANGGRAPH_FORMAT, BEFORE_START
-from plait.graph.engine.functional import CALL, PUSH, RETURN
+from plait.graph.engine.functional import CALL
 from plait.graph.engine.interrupts import SEND
-from plait.graph.engine.pregel import PULL
 from plait.graph.engine.sends import Timed
 from plait.sessions.head import is_state_key
 from plait.sessions.records import JOIN, SENDS, TRIGGER
@@ -202,32 +198,11 @@ def test_first_writer_of_a_node_applies_its_command_and_the_others_follow_its_ed
     assert written == [[("log", ["x"]), (f"{TRIGGER}c", None)], [(f"{TRIGGER}b", None)]]
 
 
-@pytest.mark.parametrize(
-    ("function", "positional", "named"),
-    [
-        ("_algo.apply_writes", "checkpoint channels tasks get_next_version trigger_to_nodes", ""),
-        (
-            "_algo.prepare_single_task",
-            "task_path",
-            "task_id_checksum checkpoint checkpoint_id_bytes checkpoint_null_version pending_writes processes "
-            "channels managed config step stop for_execution checkpointer",
-        ),
-        ("_algo.PregelTaskWrites", "path name writes triggers", ""),
-        ("_algo.Call", "func input", "retry_policy cache_policy callbacks timeout"),
-        ("_checkpoint.channels_from_checkpoint", "specs checkpoint", ""),
-        ("_checkpoint.create_checkpoint", "checkpoint channels step", "updated_channels"),
-        ("_retry.arun_with_retry", "task retry_policy", ""),
-    ],
-)
-def test_private_functions_take_what_the_loop_gives_them(function, positional, named):
-    signature = inspect.signature(pkgutil.resolve_name(f"langgraph.pregel.{function}"))
-    bound = signature.bind(*positional.split(), **{name: name for name in named.split()})
-    assert all(name == given for name, given in bound.arguments.items())
+async def test_task_is_called_through_a_function_in_the_nodes_config():
+    async def work(state, config):
+        return {"log": [await config["configurable"][CALL](abs, ((-1,), {}), callbacks=None)]}
 
-
-def test_paths_calls_and_results_have_the_names_that_the_loop_uses():
-    theirs = constants.PULL, constants.PUSH, constants.CONFIG_KEY_CALL, constants.RETURN
-    assert theirs == (PULL, PUSH, CALL, RETURN)
+    assert await run(build((START, "a"), a=work)) == [1]
 
 
 async def test_runtime_is_found_through_the_config_variable_and_names_the_task():

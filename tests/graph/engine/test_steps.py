@@ -3,17 +3,25 @@
 import asyncio
 import operator
 import random
+from copy import deepcopy
+from itertools import filterfalse
 from typing import Annotated, TypedDict
 
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_config, get_stream_writer
 from langgraph.func import task
 from langgraph.graph import StateGraph as PlainGraph
 
 from plait.errors import RunFailed
 from plait.graph import START, Command, RetryPolicy, Send, State, StateGraph, interrupt
+from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.engine.tasks import SLICE
+from plait.sessions.head import is_state_key
+from plait.sessions.records import JOIN, SENDS, TRIGGER
 from tests.support.graphs import App, agent_of, chain, link, side_by_side
+
+DUE = (TRIGGER, JOIN, SENDS)
 
 
 class Logged(State):
@@ -42,10 +50,34 @@ def random_graph(graph, seed):
     return graph
 
 
-@pytest.mark.parametrize("seed", range(25))
-async def test_nodes_run_and_merge_in_the_order_that_langgraph_gives_them(seed):
-    expected = await random_graph(PlainGraph(PlainLogged), seed).compile().ainvoke({"log": []})
-    assert (await App(random_graph(StateGraph(Logged), seed)).run()).state["log"] == expected["log"]
+@pytest.mark.parametrize("seed", range(60))
+async def test_each_step_has_the_checkpoint_that_langgraphs_own_loop_makes(seed, monkeypatch):
+    plain, config = random_graph(PlainGraph(PlainLogged), seed), {"configurable": {"thread_id": "t"}}
+    expected, found, save = [], [], Checkpoints.save
+
+    class Saver(InMemorySaver):
+        async def aput(self, config, checkpoint, metadata, new_versions):
+            expected.append(essence(checkpoint, new_versions))
+            return await super().aput(config, checkpoint, metadata, new_versions)
+
+    def noting_save(self, checkpoint, metadata, changed, parent):
+        found.append(essence(checkpoint, changed))
+        save(self, checkpoint, metadata, changed, parent)
+
+    monkeypatch.setattr(Checkpoints, "save", noting_save)
+    final = await plain.compile(Saver()).ainvoke({"log": []}, config, durability="sync")
+    assert (await App(random_graph(StateGraph(Logged), seed)).run()).state["log"] == final["log"]
+    assert found == expected[1:]
+
+
+def essence(checkpoint, changed):
+    """What a checkpoint has for the channels that make nodes run, and who has seen which."""
+    values = {key: deepcopy(it) for key, it in checkpoint["channel_values"].items() if key.startswith(DUE)}
+    updated, changed = (
+        sorted(filterfalse(is_state_key, keys)) for keys in (checkpoint["updated_channels"], changed)
+    )
+    seen = {node: set(keys) for node, keys in checkpoint["versions_seen"].items() if node != "__input__"}
+    return values, updated, changed, seen
 
 
 def fan_out(item, count):
@@ -160,3 +192,22 @@ async def test_langgraph_tasks_nest_retry_and_run_from_threads_once_across_a_pau
     assert sorted(calls) == [0, 1, 1, 2, 2]
     await app.answer(question, {})
     assert (len(calls), (await app.state())["log"]) == (5, [10, 2])
+
+
+async def test_each_send_and_each_step_has_its_own_tasks_and_so_has_an_entry_router():
+    @task
+    async def double(number):
+        return number * 2
+
+    async def spread(state):
+        return [Send("item", number) for number in range(await double(1))]
+
+    async def item(number):
+        return {"log": [await double(number + 10)]}
+
+    async def last(state):
+        return {"log": [await double(50)]}
+
+    graph = StateGraph(Logged).add_node("item", item).add_node("last", last).add_edge("item", "last")
+    graph.add_conditional_edges(START, spread, ["item"])
+    assert (await App(graph).run()).state["log"] == [20, 22, 100]

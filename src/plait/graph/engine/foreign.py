@@ -18,7 +18,7 @@ from langgraph.types import Command
 from plait.errors import GraphError
 from plait.events import new_id
 from plait.graph.engine.checkpoints import Checkpoints
-from plait.graph.engine.interrupts import SEND, Answers
+from plait.graph.engine.interrupts import SEND, TASK_ID, Answers
 from plait.graph.engine.sends import Timed
 from plait.graph.engine.subgraphs import SubgraphCheckpointer
 from plait.graph.plan import GraphChanged
@@ -29,7 +29,6 @@ from plait.sessions.records import JOIN, SENDS, TRIGGER, Record
 
 MESSAGES = "messages"
 _HOST = "__plait_host"
-_TASK_ID = "__pregel_task_id"
 
 
 class ForeignHost(Protocol):
@@ -183,7 +182,7 @@ class _StepNode(Runnable[Any, Any]):
         assert config is not None
         settings = config["configurable"]
         host: ForeignHost = settings[_HOST][0]
-        host.checkpoints.skip_writes(settings[_TASK_ID])
+        host.checkpoints.skip_writes(settings[TASK_ID])
         task = NodeTask(self, input, config)
         try:
             writes = await host.run_node(task)

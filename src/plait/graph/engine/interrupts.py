@@ -14,8 +14,9 @@ from plait.runtime.context import Paused, Scope
 from plait.runtime.interrupts import as_payload, ask
 
 SEND = "__pregel_send"
-RUNTIME = "__pregel_runtime"
-SCRATCHPAD = "__pregel_scratchpad"
+TASK_ID = "__pregel_task_id"
+_RUNTIME = "__pregel_runtime"
+_SCRATCHPAD = "__pregel_scratchpad"
 _NAMESPACE = "checkpoint_ns"
 # The journal key of what was asked at a place, in order: LangGraph's id, the payload and the answer's schema.
 _ASKED = "interrupts"
@@ -35,16 +36,16 @@ class Answers:
 
     def for_graph(self) -> dict[str, Any]:
         """What a graph's `configurable` needs."""
-        return {SCRATCHPAD: self}
+        return {_SCRATCHPAD: self}
 
     def for_tool(self, runtime: Runtime[Any]) -> dict[str, Any]:
-        """What the `configurable` of a tool needs, so that it runs as it would in a graph."""
-        return {SCRATCHPAD: self, _NAMESPACE: "tool", RUNTIME: runtime, SEND: lambda writes: None}
+        """What the `configurable` of a tool or of Plait's node needs, so that it runs as in LangGraph's loop."""
+        return {_SCRATCHPAD: self, _NAMESPACE: "tool", _RUNTIME: runtime, SEND: lambda writes: None}
 
     def get_null_resume(self, consume: bool = False) -> Any:
         """The answer for the `interrupt` that is calling, or `None` if it has to pause."""
         settings = get_config()["configurable"]
-        place, answered = settings[_NAMESPACE], len(settings[SCRATCHPAD].resume)
+        place, answered = settings[_NAMESPACE], len(settings[_SCRATCHPAD].resume)
         return self._by_id.get(Interrupt.from_ns(None, f"{place}|{answered}" if answered else place).id)
 
     @contextmanager

@@ -2,9 +2,8 @@
 
 import asyncio
 import types
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextvars import Context, copy_context
-from itertools import islice
 from typing import Any, TypeVar
 
 from langgraph.errors import GraphBubbleUp, GraphDrained
@@ -29,21 +28,16 @@ class StepTasks:
         self._failure: BaseException | None = None
         self._exits: list[BaseException] = []
 
-    async def run(self, nodes: Iterator[T], run_node: Callable[[T], Work]) -> None:
+    async def run(self, nodes: Sequence[T], run_node: Callable[[T], Work]) -> None:
         """Run each node with context variables of its own. If any raise, so does this, once all have ended."""
         try:
-            some = list(islice(nodes, SLICE))
-            if len(some) == 1:
+            if len(nodes) == 1:
                 try:
-                    await _within(copy_context(), run_node(some[0]))
+                    await _within(copy_context(), run_node(nodes[0]))
                 except (Paused, GraphBubbleUp) as error:
                     self._exits.append(error)
             else:
-                while some and not self._failure:
-                    for node in some:
-                        self.start(run_node(node)).add_done_callback(self._note_error)
-                    if some := list(islice(nodes, SLICE)):
-                        await self._let_others_run()
+                await self._start_in_slices(nodes, run_node)
             while self._tasks and not self._failure:
                 self._changed.clear()
                 await self._changed.wait()
@@ -61,11 +55,16 @@ class StepTasks:
         task.add_done_callback(self._forget)
         return task
 
-    async def _let_others_run(self) -> None:
-        # This task stands for the nodes that it has yet to start.
+    async def _start_in_slices(self, nodes: Sequence[T], run_node: Callable[[T], Work]) -> None:
+        # Meanwhile, this task stands for the nodes that it has yet to start.
         self._running.add(starter := asyncio.current_task())
         try:
-            await asyncio.sleep(0)
+            for number, node in enumerate(nodes):
+                if number and not number % SLICE:
+                    await asyncio.sleep(0)
+                    if self._failure:
+                        return
+                self.start(run_node(node)).add_done_callback(self._note_error)
         finally:
             self._running.discard(starter)
 
