@@ -24,9 +24,9 @@ REPLY = """# Plan
 3. three
 4. four
 
-| Item | Price |
-|---|--:|
-| Tea | 4 |
+| Item | Price | Code |
+|---|--:|---|
+| Tea | 4 | xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx |
 
 ```html
 <b>kept</b>
@@ -54,6 +54,10 @@ async def test_markdown_is_rendered_without_html_images_or_controls(visitor, sta
     await expect(reply.locator("button, .button, img, b")).to_have_count(0)
     await expect(reply.get_by_role("link")).to_have_text(["Image: chart", "Approve"])
     await expect(reply).to_contain_text("Approve (example.com)")
+    await expect(reply).to_contain_text("here (v1/sessions)")
+
+    await visitor.page.set_viewport_size({"width": 400, "height": 700})
+    assert await visitor.chat.get_by_role("log").evaluate("log => log.scrollWidth <= log.clientWidth")
 
 
 async def test_attached_files_reach_the_model_and_all_files_are_shown(visitor, start):

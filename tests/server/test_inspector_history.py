@@ -17,6 +17,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 class Orders(State):
     order: dict
+    tags: set[str]
 
 
 async def test_long_session_opens_at_its_end_and_any_turn_is_a_few_reads_away(visitor, start):
@@ -105,6 +106,25 @@ async def test_fork_sends_only_the_edit_and_shows_it_with_its_source(visitor, st
     await page.get_by_role("button", name="Delete", exact=True).press("Enter")
     await visitor.sees("New session")
     await expect(box).to_be_focused()
+
+
+async def test_fork_that_edits_a_set_can_replace_it_whole(visitor, start):
+    async def tag(state):
+        return {"tags": {"red"}}
+
+    client = await start(chain(tag, echo, schema=Orders))
+    await client.say()
+    await visitor.open(client, tab="state")
+    await visitor.press("Fork from here")
+    await visitor.page.get_by_role("dialog").get_by_role("textbox").fill('{"tags": ["blue"]}')
+    visitor.expects_failed_requests("422")
+    await visitor.press("Fork")
+    await visitor.page.get_by_label("Replace each edited key whole").check()
+    await visitor.press("Fork")
+    await visitor.sees_status("forked")
+    id = await visitor.chat.get_by_title("Session", exact=True).inner_text()
+    fork = await client.runner.session_service.get_session(app_name="app", user_id="u", session_id=id)
+    assert fork.state["tags"] == {"blue"}
 
 
 async def test_sessions_are_found_by_a_part_of_their_id_or_their_users(visitor, start):

@@ -12,7 +12,7 @@ from plait.graph import Send, State, StateGraph, interrupt
 from plait.testing import ScriptedModel, tool_call
 from plait.tools import FunctionTool
 from tests.server.harness import Gate, payouts
-from tests.support.graphs import agent_of, link
+from tests.support.graphs import agent_of, link, side_by_side
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -45,6 +45,7 @@ async def test_one_failed_send_is_counted_and_a_click_leads_to_it(visitor, start
     await client.say()
     await visitor.open(client)
     await expect(visitor.node("item")).to_contain_text("1 of 30 failed")
+    await expect(visitor.page.locator('.edge.taken[data-source="item"]')).to_have_count(0)
     await visitor.node("item").click()
     await expect(visitor.details.locator('.span:has([aria-expanded="true"])')).to_contain_text("out of stock")
 
@@ -179,7 +180,7 @@ async def test_user_may_send_only_a_signal_that_is_open_to_users(visitor, start,
     client = await start(payouts(), identify=lambda: "u", user_signals=["paid"] if is_open else [])
     await client.say("bank")
     await visitor.open(client)
-    await visitor.sees(re.compile(r"Waiting for the signal paid until .*\d, in wait|[AP]M, in wait"))
+    await visitor.sees(re.compile(r"Waiting for the signal paid until .*\d.*, in wait"))
     await expect(visitor.page.get_by_role("button", name="Export a recording")).to_have_count(0)
     await expect(visitor.page.get_by_role("button", name="Send the signal paid")).to_have_count(int(is_open))
     if is_open:
@@ -188,6 +189,25 @@ async def test_user_may_send_only_a_signal_that_is_open_to_users(visitor, start,
         await visitor.press("Send signal")
         await visitor.sees("bank: ok=True")
         await expect(visitor.page.get_by_role("textbox", name="Message")).to_be_focused()
+
+
+async def test_only_the_node_whose_signal_came_shows_as_running(visitor, start):
+    async def bank(state, ctx):
+        await ctx.wait_for("paid")
+        await asyncio.Event().wait()
+
+    async def nap(state, ctx):
+        await ctx.sleep(3600)
+
+    graph = StateGraph(State).add_node("bank", bank).add_node("nap", nap)
+    client = await start(side_by_side(graph, "bank", "nap"))
+    await client.say()
+    await visitor.open(client)
+    await visitor.sees(re.compile("Sleeping until .*, in nap"))
+    await visitor.press("Send the signal paid")
+    await visitor.press("Send signal")
+    await visitor.sees_nodes("running", "bank")
+    await visitor.sees_nodes("waiting", "nap")
 
 
 async def test_steer_adds_a_message_to_the_running_turn(visitor, start):

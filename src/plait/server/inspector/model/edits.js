@@ -2,12 +2,13 @@
 
 import { isBranch, isObject, same } from "./json.js";
 
-/** `{state, patch}`. A key that `after` lacks keeps its value. */
-export function forkEdits(before, after) {
+/** `{state, patch}`. A key that `after` lacks keeps its value. With `whole`, each key that changed is replaced. */
+export function forkEdits(before, after, { whole }) {
   const changed = Object.entries(after).filter(([key, value]) => !same(value, before[key]));
+  const isPatched = ([key, value]) => !whole && alike(before[key], value);
   return {
-    state: Object.fromEntries(changed.filter(([key, value]) => !alike(before[key], value))),
-    patch: changed.filter(([key, value]) => alike(before[key], value)).flatMap(([key, value]) => patches(before[key], value, [key])),
+    state: Object.fromEntries(changed.filter((entry) => !isPatched(entry))),
+    patch: changed.filter(isPatched).flatMap(([key, value]) => patches(before[key], value, [key])),
   };
 }
 

@@ -105,7 +105,7 @@ export function wasTaken(edge, drawing, trace, finished) {
   if (edge.source === START) return runs(edge.target).some((run) => run.step === 1);
   if (edge.source === ANY) return runs(edge.target).length > 0;
   const done = runs(edge.source).filter((run) => run.status === "done");
-  if (!edge.conditional) return done.length > 0 && (edge.target === END || runs(edge.target).length > 0);
+  if (!edge.conditional) return done.length > 0 && (edge.target === END ? trace.visit(drawing.prefix + edge.source).status === "done" : runs(edge.target).length > 0);
   const leadsTo = (id, from = done) => {
     const next = steps(id);
     return from.some((run) => next.has(`${run.graph} ${run.step + 1}`));

@@ -195,9 +195,10 @@ export class Session {
       if (transcript.seq < value.event_count) return;
       this.loading = false;
       if (transcript.seq === value.event_count && transcript.status !== value.status) {
-        if (value.status === "running") transcript.goOn(value.waits);
+        if (value.status === "running") transcript.goOn();
         else transcript.halt(value.status);
       }
+      if (transcript.seq === value.event_count && value.status === "running") transcript.endWaitsBut(value.waits);
       this.#forgetDroppedAnswers();
     }
     this.#listener.changed();

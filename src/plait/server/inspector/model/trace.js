@@ -116,7 +116,7 @@ export class Trace {
   /** A time or a signal has come, for whatever is not held by one of these `interrupts` or `waits`. */
   wakeAllBut(interrupts, waits) {
     for (const span of [...this.#open]) {
-      const isHeld = waits.some((wait) => wait.node_id === span.facts.node_id) || interrupts.some(({ path }) => isWithin(path, span.path));
+      const isHeld = waits.some((wait) => wait.node_id === span.facts.node_id) || interrupts.some(({ path }) => !path || isWithin(path, span.path));
       if (span.status === "waiting" && !isHeld && span.children.every(isOver)) this.#reach(span.path);
     }
   }

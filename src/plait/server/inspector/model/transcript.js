@@ -93,13 +93,16 @@ export class Transcript {
     if (["completed", "cancelled", "blocked"].includes(status)) this.#withdrawQuestions();
   }
 
-  /** The run is found to have been resumed. `waits`, if known, are those that have not ended. */
-  goOn(waits) {
-    const trace = this.#turn?.trace;
-    if (!isSuspended(this.status)) trace?.goOn();
-    else if (waits) trace?.wakeAllBut([...this.questions.values()].map((item) => item.interrupt), waits);
+  /** The run is found to have been resumed. */
+  goOn() {
+    if (!isSuspended(this.status)) this.#turn?.trace.goOn();
     this.status = "running";
     if (this.#turn) this.#turn.status = "running";
+  }
+
+  /** The run is under way, and of its sleeps and signals only `waits` have not ended. */
+  endWaitsBut(waits) {
+    this.#turn?.trace.wakeAllBut([...this.questions.values()].map((item) => item.interrupt), waits);
   }
 
   /** Pieces may have been missed, so what was streamed waits for its whole text. */

@@ -4,7 +4,7 @@ import { forkEdits } from "../model/edits.js";
 import { changes } from "../model/json.js";
 import { sessionPath } from "../model/session.js";
 import { changeList } from "../parts/changes.js";
-import { button, dialog, onDemand } from "../parts/controls.js";
+import { button, dialog, field, onDemand } from "../parts/controls.js";
 import { h } from "../parts/dom.js";
 import { jsonEditor } from "../parts/form.js";
 
@@ -19,12 +19,25 @@ export async function askToFork(app, session, number) {
   const shown = Object.fromEntries(Object.entries(state).filter(([key]) => !BULKY.includes(key) && !Object.hasOwn(lengths, key)));
   const editor = jsonEditor("State", shown, "Only what you change is sent. A key that is not here keeps its value, and you may add any key of the graph's state.");
   const then = next.length ? `Resume it to run ${next.join(", ")} again, with any effects that has.` : "Send it a message to go on.";
+  // JSON shows a set as a list, though it has no positions to patch.
+  const whole = h("input", { type: "checkbox" });
+  const wayOut = field("Replace each edited key whole", whole, "A set needs this. Values whose type the state doesn't declare become plain JSON.");
+  wayOut.hidden = true;
+  const submit = async () => {
+    const edits = forkEdits(shown, editor.read(), { whole: whole.checked });
+    try {
+      await app.fork(session, { step: number, ...edits });
+    } catch (error) {
+      if (error.status === 422 && edits.patch.length) wayOut.hidden = false;
+      throw error;
+    }
+  };
   dialog({
     title: `Fork ${session.title} from step ${number}`,
     text: `This makes a new session with the state below. ${then}`,
-    body: editor.element,
+    body: [editor.element, wayOut],
     action: "Fork",
-    submit: () => app.fork(session, { step: number, ...forkEdits(shown, editor.read()) }),
+    submit,
   }).then((isDone) => isDone && document.getElementById("message").focus());
 }
 

@@ -58,7 +58,7 @@ export function statePanel(root, app) {
     const get = getter(app.api, session);
     const next = h("p.next", {}, step.next.length ? `Next: ${step.next.join(", ")}` : "The turn ends here.");
     const earlier = steps().filter(({ number }) => number < step.number);
-    return [mode === "State" ? loaded(() => wholeState(get, step.number)) : difference(get, step, earlier), next];
+    return [mode === "State" ? loaded(() => wholeState(get, step.number)) : difference(get, step, earlier, step.number === session.forkedFrom?.step), next];
   }
 
   return () => {
@@ -99,9 +99,9 @@ function nothing(turn) {
 }
 
 /** A step tells only the new values. The old ones are in the `earlier` steps, or are read when asked for. */
-function difference(get, step, earlier) {
+function difference(get, step, earlier, beginsFork) {
   const entries = Object.entries(step.changes);
-  if (!entries.length) return h("p.unchanged", {}, "This step changed nothing.");
+  if (!entries.length) return h("p.unchanged", {}, beginsFork ? "The fork begins here, with no edit." : "This step changed nothing.");
   const lastChange = (key) => earlier.find((one) => Object.hasOwn(one.changes, key))?.changes[key];
   const isWhole = (change) => change?.kind === "set" && !change.omitted;
   const found = entries.flatMap(([key, change]) => {
@@ -115,7 +115,7 @@ function difference(get, step, earlier) {
   });
   const isKnown = (key) => isWhole(lastChange(key)) || (!lastChange(key) && (earlier.at(-1) ?? step).number === 1);
   const unknown = entries.filter(([key, { kind }]) => kind !== "append" && !isKnown(key)).map(([key]) => key);
-  return [changeList(found), unknown.length > 0 && onDemand("The values before this step", () => wholeState(get, step.number - 1, unknown))];
+  return [changeList(found), unknown.length > 0 && !beginsFork && onDemand("The values before this step", () => wholeState(get, step.number - 1, unknown))];
 }
 
 /** The state after a step, or only its `keys`. The earlier items of a long list or dict are read when asked for. */

@@ -2,6 +2,7 @@
 
 import markdownIt from "../vendor/markdown-it.js";
 import { h } from "./dom.js";
+import { clip } from "./format.js";
 import { longText } from "./tree.js";
 
 // A reply that streams is parsed anew for each frame.
@@ -49,10 +50,11 @@ function leaf(token) {
 /** Only a whole web address makes a link: any other could lead to a route of this server, or run code. */
 function link(address, text) {
   const isWeb = /^https?:\/\//i.test(address) && URL.canParse(address);
-  return isWeb ? h("a", { href: address, target: "_blank", rel: "noopener noreferrer" }, text) : h("span", {}, text);
+  return isWeb ? h("a", { href: address, target: "_blank", rel: "noopener noreferrer" }, text) : h("span", { "data-address": address }, text);
 }
 
 /** A link says where it leads, unless its text is its address. */
 function finish(element) {
-  if (element.host && element.textContent !== element.getAttribute("href")) element.after(h("small", {}, ` (${element.host})`));
+  const address = element.getAttribute("href") ?? element.dataset.address;
+  if (address && element.textContent !== address) element.after(h("small", {}, ` (${element.host ?? clip(address, 100)})`));
 }
