@@ -7,11 +7,14 @@ import pytest
 
 from plait.agents import LlmAgent
 from plait.errors import InvalidArgument
-from plait.graph import StateGraph, interrupt
+from plait.evals import Recording, replay
+from plait.graph import GraphAgent, StateGraph, interrupt
+from plait.memory import MemoryStore
 from plait.server import FrontEnd
+from plait.sessions import SqlSessionService
 from plait.testing import ScriptedModel, tool_call
 from plait.workers import TemporalConfig, Worker
-from tests.server.harness import Gate, S, assert_refused, echo, refunds, thread
+from tests.server.harness import Gate, Refund, S, assert_refused, echo, refunds, thread
 from tests.support.graphs import chain, side_by_side, texts
 
 ROUTE = "/v1/users/u/ag-ui"
@@ -84,13 +87,24 @@ async def test_a_file_by_a_providers_id_does_not_fail_the_run(serve):
     assert "can't be read here" in (await ending(await serve(chain(echo)), body))["result"]
 
 
-async def test_a_state_that_is_no_object_is_replaced_by_a_snapshot(serve):
-    client = await serve(refunds(), front_end=FrontEnd(state=["amount"]))
-    frames = [frame.data for frame in await client.streamed("POST", ROUTE, json=thread("hi", state=[1]))]
-    assert [(it["type"], it.get("snapshot", it.get("delta"))) for it in frames if "STATE" in it["type"]] == [
-        ("STATE_SNAPSHOT", {}),
-        ("STATE_DELTA", [{"op": "add", "path": "/amount", "value": 40}]),
-    ]
+async def test_state_is_sent_while_the_run_goes_on_and_a_state_that_is_no_object_is_replaced(serve):
+    first_seen, second_seen = asyncio.Event(), asyncio.Event()
+
+    async def quote(state):
+        await first_seen.wait()
+        return {"amount": 40}
+
+    async def hold(state):
+        await second_seen.wait()
+
+    client = await serve(chain(quote, hold, schema=Refund), front_end=FrontEnd(state=["amount"]))
+    async with client.following("POST", ROUTE, json=thread("hi", state=[1])) as stream:
+        changes = (frame.data async for frame in stream if "STATE" in frame.data["type"])
+        assert await anext(changes) == {"type": "STATE_SNAPSHOT", "snapshot": {}}
+        first_seen.set()
+        assert (await anext(changes))["delta"] == [{"op": "add", "path": "/amount", "value": 40}]
+        second_seen.set()
+        assert [change async for change in changes] == []
 
 
 async def test_a_client_that_reuses_one_id_for_other_messages_gets_a_turn_for_each(serve):
@@ -166,6 +180,7 @@ async def test_regenerate_is_refused_once_the_turns_start_is_pruned(serve):
         ({"state": ["amout"]}, "Did you mean 'amount'"),
         ({"writable_state": ["messages"]}, "can't write 'messages'"),
         ({"state": "amount"}, "list of names"),
+        ({"agents": ["quote"]}, "no LLM node or agent 'quote'"),
         ({"tools": "pick"}, "list of names"),
         ({"context": "yes"}, "True or False"),
     ],
@@ -194,3 +209,50 @@ async def test_tools_context_state_and_regenerate_reach_a_temporal_worker(serve,
     context, message, _, result = (last := model.requests[-1]).contents
     assert (last.instruction, "A1" in context.get_text(), message.get_text()) == ("Draft: Dear", True, "hi")
     assert result.get_function_responses()[0].response == {"result": "blue"}
+
+
+async def test_nested_and_parallel_calls_are_answered_on_another_server_and_replay(serve, sqlite_url):
+    def reply(request):
+        results = request.contents[-1].get_function_responses()
+        return results[0].response["result"] if results else tool_call("pick")
+
+    helper = LlmAgent("helper", model=(called := ScriptedModel(["Helped."])))
+    inner = StateGraph().add_llm_node("deep", ScriptedModel(reply)).set_entry_point("deep")
+    graph = StateGraph().add_agent_node("nested", GraphAgent("team", graph=inner.compile()))
+    graph.add_llm_node("flat", ScriptedModel(reply))
+    graph.add_llm_node("caller", ScriptedModel([tool_call("helper", request="Help."), "Ok."]), tools=[helper])
+    graph = side_by_side(graph, "nested", "flat", "caller")
+    first, second = [
+        await serve(graph, SqlSessionService(sqlite_url), front_end=FrontEnd(tools=True)) for _ in range(2)
+    ]
+    body = thread("hi", tools=[PICK])
+    calls = (await ending(first, body))["outcome"]["pendingToolCallIds"]
+    body["messages"] += [{"id": id, "role": "tool", "toolCallId": id, "content": f"for {id}"} for id in calls]
+    await ending(second, body)
+    said = (await second.read(S))["state"]["node_responses"]
+    assert ({said["nested"], said["flat"]}, list(called.requests[0].tools)) == (
+        {f"for {id}" for id in calls},
+        [],
+    )
+    recording = await Recording.of(second.runner.session_service, app_name="app", user_id="u", session_id="s")
+    assert (await replay(second.runner.agent, recording)).ok
+
+
+@pytest.mark.parametrize(
+    ("call", "status"),
+    [
+        (tool_call("recall", query="tea"), 200),
+        (tool_call("transfer_to_agent", agent_name="billing"), 200),
+        (tool_call("remember", content="Ada likes tea."), 409),
+    ],
+    ids=["recall", "transfer", "remember"],
+)
+async def test_plaits_own_tools_prevent_regenerating_only_if_they_write(serve, call, status):
+    billing = LlmAgent("billing", model=ScriptedModel(["Billed."]))
+    agent = LlmAgent("desk", model=ScriptedModel([call, "One.", "Two."]), memory=True, sub_agents=[billing])
+    async with MemoryStore(":memory:", embedder=None) as store:
+        client = await serve(agent, memory=store)
+        frames = await client.streamed("POST", ROUTE, json=thread("hi"))
+        [result] = [it.data["content"] for it in frames if it.data["type"] == "TOOL_CALL_RESULT"]
+        assert "error" not in result
+        assert (await client.post(ROUTE, json=thread("hi"))).status_code == status

@@ -166,7 +166,7 @@ async def test_tools_and_context_reach_only_the_named_agents_and_never_replace_t
     desk = ScriptedModel([[tool_call("email", to="ada"), tool_call("helper", request="help")], "Done."])
     graph = StateGraph().add_llm_node("triage", triage).set_entry_point("triage")
     graph.add_llm_node("desk", desk, tools=[mailer(sent), LlmAgent("helper", model=helper)])
-    allowed = FrontEnd(tools=["pick", "email"], context=True, agents=["desk", "helper"])
+    allowed = FrontEnd(tools=["pick", "email"], context=True, agents=["desk"])
     tools = [PICK, {"name": "email"}, {"name": "wipe"}]
     run = await (await page(graph.add_edge("triage", "desk"), allowed, tools, PAGE))("hi")
     assert offered(desk.requests[0]) == ["email", "helper", "pick"]
@@ -230,8 +230,6 @@ async def test_the_page_gets_the_shared_keys_and_changes_only_the_writable_ones(
         "own": 1,
         "todos": ["milk"],
     }
-    order = [event.get("stepName", event["type"]) for event in run["events"]]
-    assert "STATE_DELTA" in order[order.index("plan") : order.index("TEXT_MESSAGE_START")]
 
     assert (await do("eggs"))["state"]["todos"] == ["milk", "eggs"]
     run = await do("tea", state={"todos": ["eggs"], "role": "admin", "secret": "mine"})

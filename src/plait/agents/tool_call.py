@@ -117,6 +117,7 @@ class ToolStep(Step[T]):
                 if self.is_stand_in:
                     tool.require_approval = self.place.run.log.has(log_path(self.place, _APPROVAL))
                 self.runs_in_replay, self.is_read_only = tool._runs_in_replay, tool.read_only
+                self.is_repeatable = tool._is_repeatable
                 self.args = await self._approved_arguments(tool, request)
                 self.report(ExecutionPhase.START)
                 span = span if span.is_on else open_span()

@@ -18,6 +18,7 @@ class LangchainKnowledgeSearchTool(BaseTool):
     """
 
     reads_session = False
+    _is_repeatable = True
 
     def __init__(
         self,

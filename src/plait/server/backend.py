@@ -44,7 +44,7 @@ class Backend:
         self.dispatcher, self.runner = dispatcher, dispatcher.runner
         self.sessions = self.runner.session_service
         self.app, self.plan = app_of(self.runner), RootGraph(self.runner.agent).plan
-        check_front_end(options.front_end, self.plan.schema)
+        check_front_end(options.front_end, self.plan)
         self.max_followers = options.max_runs * _FOLLOWERS_PER_RUN
         self.followers = 0
         self.started = False

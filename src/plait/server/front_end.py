@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from plait.errors import InvalidArgument, suggest
-from plait.graph.schema import BUILT_IN, StateSchema
+from plait.graph.plan import Plan
+from plait.graph.schema import BUILT_IN
 from plait.sessions.head import is_state_key
 
 
@@ -39,9 +40,16 @@ class FrontEnd:
             )
 
 
-def check_front_end(front_end: object, schema: StateSchema) -> None:
+def check_front_end(front_end: object, plan: Plan) -> None:
     if not isinstance(front_end, FrontEnd):
         raise InvalidArgument(f"front_end must be a plait.server.FrontEnd, not {front_end!r:.60}.")
+    schema = plan.schema
+    authors = [author for spec in plan.nodes.values() for author, _ in spec.node.loops(spec.name)]
+    for name in front_end.agents or ():
+        if name not in authors:
+            raise InvalidArgument(
+                f"There is no LLM node or agent {name!r} to give a front end's tools to. {suggest(name, authors)}"
+            )
     for key in (*front_end.state, *front_end.writable_state):
         if key not in schema.hints and not (schema.open and is_state_key(key)):
             raise InvalidArgument(

@@ -74,7 +74,7 @@ class NewEntry(Body):
 
     content: str
     title: str | None = None
-    tags: list[str] = Field(default_factory=list)
+    tags: list[str] = Field(default_factory=list, fail_fast=True)
     namespace: str | None = None
     key: str | None = None
 

@@ -42,6 +42,8 @@ class BaseTool(ABC):
     reads_session: bool = True
     # True for Plait's own tools that only run the graph's code, such as an agent.
     _runs_in_replay = False
+    # True for Plait's own tools that have no effects but those of the steps within them.
+    _is_repeatable = False
 
     def check(self, args: dict[str, Any]) -> None:
         """Raise `ToolError` if `args` don't fit the tool. Runs before a person is asked to approve."""

@@ -75,7 +75,7 @@ def memory_tools(own_names: Collection[str]) -> list[FunctionTool]:
 
 def _private(function: Callable[..., Any]) -> FunctionTool:
     tool = FunctionTool(function)
-    tool.private, tool.reads_session = True, False
+    tool.private, tool.reads_session, tool._is_repeatable = True, False, True
     return tool
 
 

@@ -44,7 +44,7 @@ class Translator:
         # A client runs a call of its tool on sight, so it is shown one only when the run has paused for it.
         self._front_end_tools = {tool["name"] for tool in thread.tools}
         # The calls that the client knows of, and those of this run that have no result yet.
-        self._calls = set(thread.call_ids)
+        self._calls = set() if thread.last_message else set(thread.call_ids)
         self._unanswered: dict[str, None] = {}
 
     def started(self) -> core.BaseEvent:

@@ -36,10 +36,11 @@ async def was_left(api: Backend, key: SessionKey, *, is_running: bool) -> bool:
 async def _was_left(api: Backend, key: SessionKey) -> bool:
     if not (found := await api.app.storage.get(key, [_RECORD])):
         return False
-    after, has_paused = int(found[_RECORD]), False
+    after, has_paused, turn = int(found[_RECORD]), False, None
     while events := await api.sessions.get_events(**key._asdict(), after=after, limit=_PAGE):
         for event in events:
-            if has_paused and not isinstance(event, LongRunningEvent):
+            turn = turn or event.invocation_id
+            if event.invocation_id != turn or (has_paused and not isinstance(event, LongRunningEvent)):
                 return False
             if event.outcome not in (None, "stalled", "paused"):
                 return False
