@@ -240,10 +240,10 @@ async def test_the_page_gets_the_shared_keys_and_changes_only_the_writable_ones(
     )
     assert (await do.client.read(S))["state"]["secret"] == "hidden"
     assert "hidden" not in json.dumps(run)
-    await assert_replays(do)
 
     refused = await do("jam", state={"due": "soon"}, fails=True)
     assert ("State key 'due' doesn't fit" in refused["errors"][0], len(seen)) == (True, 3)
+    await assert_replays(do)
 
 
 async def test_an_edit_during_a_pause_stays_on_the_page_and_comes_with_the_next_message(page):
