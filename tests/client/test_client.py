@@ -264,3 +264,13 @@ async def test_a_mounted_api_is_reached_and_a_wrong_address_or_token_is_loud(con
 def test_it_needs_none_of_the_servers_packages():
     code = "import sys; sys.modules.update(fastapi=None, ag_ui=None, uvicorn=None); import plait.client"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_a_message_that_is_too_large_is_refused_and_a_reply_of_any_size_arrives(connect):
+    async def write(state):
+        return {"last_response": "x" * 3_000_000}
+
+    client = await connect(chain(write), retry_seconds=0)
+    with pytest.raises(InvalidArgument, match="larger than this server's limit"):
+        await client.run("x" * 12_000_000, **IDS)
+    assert len((await client.run("hi", **IDS)).text) == 3_000_000
