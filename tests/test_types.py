@@ -109,6 +109,13 @@ class Wrong(Middleware):
 Runner("app", agent, sessions, middleware=[Right(), Redact("x")])
 Runner("app", agent, sessions, middleware=[Right])  # wrong
 """,
+    "routes": """
+from typing import Literal
+from plait.graph import END, START, Command
+
+def stop() -> Command[Literal["pay", "__end__"]]: return Command(goto=END)
+def restart() -> Command[Literal["pay", "__end__"]]: return Command(goto=START)  # wrong
+""",
     "options": """
 @asynccontextmanager
 async def managed(ids: RunIds) -> AsyncIterator[Shop]:

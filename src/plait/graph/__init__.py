@@ -1,6 +1,7 @@
 """Graphs of functions, models and agents."""
 
-from langgraph.constants import END, START
+from typing import Final
+
 from langgraph.errors import NodeError
 from langgraph.types import Command, Overwrite, RetryPolicy, Send, TimeoutPolicy
 
@@ -30,6 +31,10 @@ from plait.sessions.keys import (
     STATE_KEY_NODE_STRUCTURED,
     STATE_KEY_USER_INPUT,
 )
+
+# LangGraph's values. It types them as `str`, which doesn't fit `Command[Literal["__end__"]]`.
+START: Final = "__start__"
+END: Final = "__end__"
 
 __all__ = [
     "END",
