@@ -36,7 +36,7 @@ class Refund(State):
 
 
 class Decision(BaseModel):
-    status: Literal["approved", "declined"]
+    status: Literal["approved", "rejected"]
 
 
 def describe(order: Order) -> str:
@@ -57,14 +57,14 @@ async def approve(state: Refund) -> Command[Literal["pay", "close"]]:
         {
             "title": f"Refund {describe(state['order'])}?",
             "reason": state["user_input"],
-            "options": ["approved", "declined"],
+            "options": ["approved", "rejected"],
         },
         response_schema=Decision,
         approvers=FINANCE,
         remind=DAILY,
     )
-    if decision.status == "declined":
-        return Command(goto="close", update={"outcome": "refund declined"})
+    if decision.status == "rejected":
+        return Command(goto="close", update={"outcome": "refund rejected"})
     return Command(goto="pay")
 
 

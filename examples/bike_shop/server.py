@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from plait.events import InterruptNotice
 from plait.memory import MemoryStore
 from plait.models import Model, default_model
-from plait.runners import Runner
+from plait.runners import Runner, RunnerOptions
 from plait.server import create_app
 from plait.sessions import session_service
 
@@ -52,14 +52,10 @@ def create_server(model: Model | None = None) -> FastAPI:
         deps=lambda ids: refunds.RefundDeps(orders, bank),
         on_interrupt=tell_finance,
     )
-    chat_runner = Runner(
-        "assistant",
-        assistant.build_assistant(model),
-        sessions,
-        memory,
-        deps=lambda ids: assistant.AssistantDeps(orders, memory, refund_runner),
-        **assistant.runner_options,
+    chat_options = assistant.runner_options | RunnerOptions(
+        memory=memory, deps=lambda ids: assistant.AssistantDeps(orders, memory, refund_runner)
     )
+    chat_runner = Runner("assistant", assistant.build_assistant(model), sessions, **chat_options)
     chat_api = create_app(chat_runner, identify=sign_in.anybody)
     refunds_api = create_app(refund_runner, identify=sign_in.staff)
 

@@ -10,7 +10,7 @@ from plait.server import OPERATOR
 
 
 class SignIn:
-    """`anybody` and `staff` are for `create_app(identify=)`, which answers 401 if they return `None`."""
+    """`anybody` and `staff` are for `create_app(identify=)`. Each returns a `Caller` or `OPERATOR`."""
 
     def __init__(self, keys_url: str, issuer: str, audience: str) -> None:
         self._keys, self._issuer, self._audience = jwt.PyJWKClient(keys_url), issuer, audience
@@ -29,7 +29,8 @@ class SignIn:
         except jwt.PyJWKClientConnectionError:
             raise HTTPException(503, "The sign-in provider can't be reached.") from None
         except jwt.PyJWTError:
-            return None
+            # This header also makes the inspector ask for a token.
+            raise HTTPException(401, "Sign in first.", {"WWW-Authenticate": "Bearer"}) from None
         caller = Caller(claims["sub"], claims.get("roles", []))
         return OPERATOR if "operator" in caller.roles else caller
 

@@ -41,7 +41,8 @@ class Shop:
     def __init__(self, listener, sandbox_url, http):
         self.url, self.sandbox, self.http = url_of(listener), sandbox_url, http
         self.replies, self.facts, self.requests = deque(), [], []
-        self._listener, self._running, self._tokens = listener, AsyncExitStack(), {}
+        self._listener, self._running = listener, AsyncExitStack()
+        self._tokens, self._answered = {}, set()
 
     def _reply(self, request):
         if request.output_schema:
@@ -78,7 +79,11 @@ class Shop:
         return (await self.call(user, "/refunds/v1/approvals")).json()["items"]
 
     async def decide(self, status, user="finance-1"):
-        [approval] = await until(lambda: self.approvals(user))
+        async def not_yet_answered():
+            return [it for it in await self.approvals(user) if it["id"] not in self._answered]
+
+        [approval] = await until(not_yet_answered)
+        self._answered.add(approval["id"])
         reply = await self.call(
             user, f"/refunds/v1/approvals/{approval['id']}", {"answer": {"status": status}}
         )

@@ -21,7 +21,7 @@ async def test_only_a_valid_token_gets_in_and_only_to_its_own_data(shop):
     for_another_service = await shop.token("customer-1", audience="payroll")
     for token in "nonsense", with_anothers_signature, expired, for_another_service:
         reply = await shop.http.get(shop.url + SESSIONS, headers={"Authorization": f"Bearer {token}"})
-        assert reply.status_code == 401
+        assert (reply.status_code, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
     assert (await shop.http.get(shop.url + SESSIONS)).status_code == 401
     assert (await shop.call("customer-1", SESSIONS)).status_code == 200
     assert (await shop.call("customer-2", SESSIONS)).status_code == 403

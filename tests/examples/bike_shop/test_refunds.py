@@ -63,9 +63,9 @@ async def test_only_finance_decides_and_never_about_their_own_order(shop):
     ).status_code == 403
     assert (await shop.call("customer-1", "/refunds/v1/users/customer-1/sessions")).status_code == 403
 
-    await shop.decide("declined", "finance-2")
+    await shop.decide("rejected", "finance-2")
     await shop.refund_becomes("completed", "1045", "finance-1")
-    assert (order_status("1045"), await shop.in_sandbox("/bank/refunds")) == ("refund declined", [])
+    assert (order_status("1045"), await shop.in_sandbox("/bank/refunds")) == ("refund rejected", [])
 
 
 async def test_refund_of_anothers_order_is_not_begun(shop):
@@ -81,10 +81,10 @@ async def test_second_request_for_an_order_does_not_reach_finance(shop):
     again = {"message": "It arrived cracked.", "if_busy": "queue"}
     second, _ = await asyncio.gather(
         shop.call("operator-1", "/refunds/v1/users/customer-1/sessions/1042/runs", again),
-        shop.decide("declined"),
+        shop.decide("rejected"),
     )
     assert second.json()["text"] == "There is nothing to refund."
-    assert (order_status(), await shop.approvals()) == ("refund declined", [])
+    assert (order_status(), await shop.approvals()) == ("refund rejected", [])
 
 
 async def test_finance_is_reminded_and_then_asked_to_chase_a_silent_bank(shop):
