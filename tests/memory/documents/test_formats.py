@@ -109,6 +109,107 @@ async def test_page_gives_the_same_chunks_however_it_was_saved(index, data):
 
 
 @pytest.mark.parametrize(
+    ("label", "encoding", "text"),
+    [
+        ("gb2312", "gbk", "朱镕基"),
+        ("shift_jis", "cp932", "①髙橋"),
+        ("euc-kr", "cp949", "똠방"),
+        ("windows-874", "cp874", "สวัสดี"),
+        ("iso-8859-9", "cp1254", "“şeker”"),
+        ("windows-1251", "utf-8", "Привет"),
+        ("windows-1251", "utf-16", "Привет"),
+    ],
+)
+async def test_encodings_label_means_what_it_does_to_a_browser(index, label, encoding, text):
+    assert await index("a.html", f"<meta charset={label}><p>{text}".encode(encoding)) == ([("a", text)], [])
+
+
+async def test_typeset_words_and_numbers_in_a_pdf_are_read_as_they_were_written(index):
+    lines = ["We pay reim-", "bursement for well-", "known costs.", "It is well known."]
+    page = b"BT /Font 12 Tf 14 TL 50 700 Td %s " % b" ".join(b"(%s) '" % line.encode() for line in lines)
+    page += b"(It costs $50) ' /Font 8 Tf (1) Tj /Font 12 Tf ( or $6) Tj /Font 12 Tf (0.) Tj ET"
+    [(_, text)], _ = await index("a.pdf", pdf(page))
+    assert text == "We pay reimbursement for well-known costs.\nIt is well known.\nIt costs $50^1 or $60."
+
+
+def run(text, properties=""):
+    return f"<w:r><w:rPr>{properties}</w:rPr><w:t>{text}</w:t></w:r>"
+
+
+@pytest.mark.parametrize(
+    ("markup", "text"),
+    [
+        (f'{run("Dear ")}<w:fldSimple w:instr="MERGEFIELD name">{run("Ann")}</w:fldSimple>', "Dear Ann"),
+        (f"<w:dir>{run('שלום')}</w:dir>", "שלום"),
+        (f"<w:r><w:ruby><w:rt>{run('かん')}</w:rt><w:rubyBase>{run('漢')}</w:rubyBase></w:ruby></w:r>", "漢"),
+        (f'{run("1")}<w:r><w:br w:type="page"/></w:r>{run("2")}<w:r><w:cr/></w:r>{run("3")}', "1\n2\n3"),
+        (run("10") + run("3", '<w:vertAlign w:val="superscript"/>'), "10^3"),
+        (run("90", "<w:dstrike/>") + run(" 50"), "~~90~~ 50"),
+    ],
+)
+async def test_word_text_is_neither_lost_nor_run_together(index, markup, text):
+    assert await index("a.docx", docx(f"<w:p>{markup}</w:p>")) == ([("a", text)], [])
+
+
+async def test_word_headings_and_clauses_have_the_numbers_that_word_shows(index):
+    def numbered(list_id, depth):
+        return f'<w:pPr><w:numPr><w:ilvl w:val="{depth}"/><w:numId w:val="{list_id}"/></w:numPr></w:pPr>'
+
+    def clause(text, depth, list_id=1):
+        return f"<w:p>{numbered(list_id, depth)}{run(text)}</w:p>"
+
+    forms = [
+        ("decimal", "%1."),
+        ("decimal", "%1.%2"),
+        ("lowerLetter", "(%3)"),
+        ("upperRoman", "%4"),
+        ("bullet", "o"),
+    ]
+    levels = "".join(
+        f'<w:lvl w:ilvl="{n}"><w:start w:val="1"/><w:numFmt w:val="{form}"/><w:lvlText w:val="{text}"/></w:lvl>'
+        for n, (form, text) in enumerate(forms)
+    )
+    parts = {
+        "word/numbering.xml": f"""<w:numbering {W}><w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum>
+            <w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num><w:num w:numId="2"><w:abstractNumId w:val="0"/>
+            <w:lvlOverride w:ilvl="3"><w:startOverride w:val="9"/></w:lvlOverride></w:num></w:numbering>""",
+        "word/styles.xml": f"""<w:styles {W}><w:style w:type="paragraph" w:styleId="Heading1">
+            <w:name w:val="heading 1"/>{numbered(1, 0)}</w:style></w:styles>""",
+    }
+    body = [
+        *(paragraph("Scope", "Heading1"), clause("All", 1), paragraph("Fees", "Heading1"), clause("Due", 1)),
+        *(paragraph("A remark"), clause("Late", 1), clause("first", 2), clause("second", 2)),
+        *(clause("nine", 3, 2), clause("ten", 3, 2), clause("point", 4)),
+    ]
+    [(first, _), (second, text)], _ = await index("a.docx", docx("".join(body), parts))
+    assert (first, second) == ("a > 1. Scope", "a > 2. Fees")
+    *lines, bullet = text.split("\n\n")[1:]
+    assert lines == ["2.1 Due", "A remark", "2.2 Late", "(a) first", "(b) second", "IX nine", "X ten"]
+    assert bullet.startswith("* ")
+
+
+@pytest.mark.parametrize(
+    ("markup", "text"),
+    [
+        ("€50<sup>1</sup> for 10<sup>-3</sup> g of H<sub>2</sub>O", "€50^1 for 10^-3 g of H2O"),
+        ("<strike>90</strike> 50", "~~90~~ 50"),
+        ("<a href=a>One</a><a href=b>Two</a>", "One Two"),
+        ("<ruby>漢<rt>かん</rt>字<rt>じ</rt></ruby>", "漢字"),
+        ("<math alttext=1/2><mfrac><mn>1</mn><mn>2</mn></mfrac></math>", "1/2"),
+        ("<h1>Install<a href=#install>¶</a></h1>Run it", "# Install\n\nRun it"),
+        ("<pre>```\n# code</pre>", "````\n```\n# code\n````"),
+        (
+            "<table><tr><td colspan=2>Fees<tr><th>A<th>B<tr><td>1<td>2</table>",
+            "Fees\n\n| A | B |\n| --- | --- |\n| 1 | 2 |",
+        ),
+    ],
+)
+async def test_page_reads_as_a_browser_shows_it(index, markup, text):
+    [(_, found)], _ = await index("a.html", markup)
+    assert found == text
+
+
+@pytest.mark.parametrize(
     ("markup", "text"),
     [
         ("<ul><li>a<li>b<ol><li>c<li>d</ol><li>e</ul>", "* a\n* b\n  1. c\n  2. d\n* e"),

@@ -7,7 +7,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 import mammoth
 
-from plait.memory.documents import html
+from plait.memory.documents import html, word_markup
 from plait.memory.documents.document import MAX_EXPANDED_BYTES, MB, Document, Part, Unreadable, check_size
 
 MAX_XML_BYTES = 30 * MB
@@ -22,7 +22,7 @@ def read(data: bytes) -> Document:
     with ZipFile(io.BytesIO(data)) as archive:
         parts = _xml_parts(archive)
     converted = mammoth.convert_to_html(
-        io.BytesIO(data),
+        _for_mammoth(parts),
         style_map="p[style-name='Title'] => h1:fresh",
         include_embedded_style_map=False,
         external_file_access=False,
@@ -63,6 +63,16 @@ def _xml_parts(archive: ZipFile) -> dict[str, bytes]:
         if b"<!ENTITY" in parts[member.filename].replace(b"\0", b""):
             raise BadZipFile("its XML declares entities, which the format forbids")
     return parts
+
+
+def _for_mammoth(parts: dict[str, bytes]) -> io.BytesIO:
+    """An archive of the XML alone, with the parts that hold text rewritten."""
+    output, lists = io.BytesIO(), (parts.get("word/numbering.xml"), parts.get("word/styles.xml"))
+    with ZipFile(output, "w") as archive:
+        for name, xml in parts.items():
+            holds_text = re.fullmatch(r"word/(document\d?|footnotes|endnotes)\.xml", name)
+            archive.writestr(name, word_markup.rewritten(xml, *lists) if holds_text else xml)
+    return output
 
 
 def _margin(parts: dict[str, bytes], kind: str) -> list[str]:

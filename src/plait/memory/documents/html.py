@@ -1,11 +1,11 @@
 """Reads an HTML page as Markdown."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from html import escape
 from typing import Any
 
+import webencodings
 from bs4 import BeautifulSoup, Tag
 from bs4.dammit import EncodingDetector
 from bs4.element import PreformattedString
@@ -25,8 +25,11 @@ _HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
 # markdownify would run the words of these together.
 _OTHER_BLOCKS = (
     *("address", "aside", "button", "center", "details", "fieldset", "figure", "footer", "form", "header"),
-    *("legend", "main", "nav", "option", "summary"),
+    *("legend", "main", "nav", "option", "summary", "textarea"),
 )
+# Neighbours of these kinds have a gap that only their style or position makes.
+_SET_APART = ("a", "label", "text")
+_PERMALINKS = ("¶", "#", "§", "\u200b", "🔗")
 _BLOCKS = ("p", "div", "ul", "ol", "dl", "pre", "table", "blockquote", "section", "article", *_HEADINGS)
 # For a start tag: the open elements that it ends, and those beyond which it ends none.
 _IMPLIED_ENDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
@@ -81,12 +84,15 @@ def to_markdown(page: BeautifulSoup) -> str:
 
 
 def _decode(data: bytes) -> str:
-    """The text, in the encoding that the page declares. `decode` knows the Unicode and Western ones."""
+    """The text, in the encoding that a browser takes its label for. `decode` knows the Unicode and Western ones."""
     declared = EncodingDetector.find_declared_encoding(data, is_html=True) or "utf-8"
-    if re.search("utf|unicode|ascii|latin-?1$|8859-1$|1252", declared) or data.startswith(codecs.BOM_UTF8):
+    encoding = webencodings.lookup(declared)
+    # An editor that saves a page as UTF-8 leaves its old label in it.
+    is_utf8 = not data.isascii() and data.decode(errors="ignore").encode() == data
+    if is_utf8 or re.search("utf|1252", encoding.name if encoding else declared):
         return decode(data)
     try:
-        return data.decode(declared)
+        return str(encoding.codec_info.decode(data)[0]) if encoding else data.decode(declared)
     except (LookupError, UnicodeError):
         raise Unreadable(
             f"It can't be read as {declared!r:.40}, which it declares. Save it as UTF-8."
@@ -115,6 +121,15 @@ class _Converter(MarkdownConverter):
             return text.replace("|", r"\|")
         return text if parent_tags.intersection(_HEADINGS) else _MARKUP.sub(r"\\", text)
 
+    def convert_sup(self, el: Tag, text: str, parent_tags: set[str]) -> str:
+        # Or else 10 to the power of 3, and a price with a footnote, would read as other numbers.
+        return f"^{text}" if re.match(r"[-+\u2212]?\d", text) else text
+
+    def convert_pre(self, el: Tag, text: str, parent_tags: set[str]) -> str:
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+        code = text.strip("\n")
+        return f"\n\n{fence}\n{code}\n{fence}\n\n" if code else ""
+
     def convert_img(self, el: Tag, text: str, parent_tags: set[str]) -> str:
         description = " ".join(str(el.get("alt", "")).split())
         return f" {self.escape(description, parent_tags)} " if description else ""
@@ -124,8 +139,15 @@ def _simplify(tag: Tag) -> None:
     is_menu = (tag.name == "nav" or tag.get("role") == "navigation") and not tag.find(
         ["main", "article", "h1"]
     )
-    if is_menu or tag.name in ("title", "template"):
+    is_permalink = tag.name == "a" and str(tag.get("href"))[:1] == "#" and tag.string in _PERMALINKS
+    if is_menu or is_permalink or tag.name in ("title", "template", "rt", "rp"):
         tag.clear()
+    elif tag.name == "strike":
+        tag.name = "s"
+    elif tag.name == "math":
+        tag.string = str(tag.get("alttext") or tag.get_text(" "))
+    elif tag.name in _SET_APART and getattr(tag.next_sibling, "name", None) == tag.name:
+        tag.append(" ")
     elif tag.name in _OTHER_BLOCKS:
         tag.name = "div"
     elif tag.name == "ol" and len(tag.find_all("li", recursive=False)) > _MAX_NUMBERED:
@@ -137,6 +159,9 @@ def _simplify(tag: Tag) -> None:
     elif tag.name == "table":
         # markdownify finds the header only in a table that has nothing but rows.
         rows = tag.find_all("tr")
+        if len(rows) > 1 and len(cells := rows[0].find_all(_CELLS)) == 1 and _span(cells[0], "colspan") > 1:
+            # A title across the table is no header.
+            rows.pop(0).name, cells[0].name = "div", "caption"
         for caption in tag.find_all("caption"):
             caption.name = "p"
             tag.insert_before(caption)

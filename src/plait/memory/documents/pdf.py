@@ -19,6 +19,7 @@ from plait.memory.documents.document import (
     Unreadable,
     check_size,
 )
+from plait.memory.documents.pdf_text import Pieces, with_whole_words
 
 MAX_PAGES = 5_000
 MAX_STREAM_BYTES = 10 * MB
@@ -57,7 +58,9 @@ def _read(reader: PdfReader) -> Document:
     drawing, length = _Drawing(), 0
     for number, page in enumerate(reader.pages, 1):
         drawing.begin_page()
-        text = "\n".join([page.extract_text(visitor_operand_before=drawing.note), *_filled_fields(page)])
+        pieces = Pieces()
+        drawn = page.extract_text(visitor_operand_before=drawing.note, visitor_text=pieces.note)
+        text = "\n".join([pieces.marked(drawn), *_filled_fields(page)])
         length += len(text)
         check_size(length, MAX_TEXT, "Its text is longer than")
         if text.strip():
@@ -69,6 +72,8 @@ def _read(reader: PdfReader) -> Document:
     if not document.parts:
         causes = " and ".join(sorted(set(document.unread_pages.values())))
         raise Unreadable(f"It has no text: its pages have {causes or 'none, or are scanned and need OCR'}.")
+    texts = with_whole_words([part.text for part in document.parts])
+    document.parts = [Part(text, part.page) for text, part in zip(texts, document.parts, strict=True)]
     return document
 
 
