@@ -192,6 +192,10 @@ async def test_word_headings_and_clauses_have_the_numbers_that_word_shows(index)
     ("markup", "text"),
     [
         ("€50<sup>1</sup> for 10<sup>-3</sup> g of H<sub>2</sub>O", "€50^1 for 10^-3 g of H2O"),
+        ("<nav><!-- menu --><table><caption>Home</table></nav>Text", "Text"),
+        ("<table><!-- head --><tr><td>A</table>", "| A |\n| --- |"),
+        ("<nav><a href=/>Home</a><p>" + "Text" * 60, "Home\n\n" + "Text" * 60),
+        ("<ol start=²><li>Text</ol>", "1. Text"),
         ("<strike>90</strike> 50", "~~90~~ 50"),
         ("<a href=a>One</a><a href=b>Two</a>", "One Two"),
         ("<ruby>漢<rt>かん</rt>字<rt>じ</rt></ruby>", "漢字"),
@@ -249,6 +253,7 @@ async def test_lists_and_tables_keep_their_shape_without_end_tags(index, markup,
                 "<pre>",
                 "<dt>",
                 "<br>",
+                "<!-- remark -->",
                 "word",
             ]
         ),

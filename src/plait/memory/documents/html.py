@@ -18,6 +18,8 @@ MAX_DEPTH = 200
 MAX_MERGED_CELLS = 100_000
 # markdownify takes quadratic time to number a list.
 _MAX_NUMBERED = 1_000
+# The characters outside its links that any menu may have.
+_MENU_LABELS = 200
 
 _CELLS = ("td", "th")
 _ROW_GROUPS = ("thead", "tbody", "tfoot")
@@ -66,11 +68,13 @@ def paragraphs(lines: Iterable[str]) -> BeautifulSoup:
 
 def to_markdown(page: BeautifulSoup) -> str:
     """The page's text with its headings, lists and tables. It changes `page`."""
+    # One pass after another, since each takes nodes out of the page that the next must not meet.
     for node in list(page.descendants):
-        if isinstance(node, Tag):
-            _simplify(node)
-        elif isinstance(node, PreformattedString):
+        if isinstance(node, PreformattedString):
             node.replace_with("")
+    for change in (_drop_unread, _simplify):
+        for tag in page.find_all():
+            change(tag)
     _split_merged_cells(page)
     converter = _Converter(
         heading_style=ATX,
@@ -135,17 +139,29 @@ class _Converter(MarkdownConverter):
         return f" {self.escape(description, parent_tags)} " if description else ""
 
 
-def _simplify(tag: Tag) -> None:
-    is_menu = (tag.name == "nav" or tag.get("role") == "navigation") and not tag.find(
-        ["main", "article", "h1"]
-    )
+def _drop_unread(tag: Tag) -> None:
     is_permalink = tag.name == "a" and str(tag.get("href"))[:1] == "#" and tag.string in _PERMALINKS
-    if is_menu or is_permalink or tag.name in ("title", "template", "rt", "rp"):
+    if is_permalink or _is_menu(tag) or tag.name in ("title", "template", "rt", "rp"):
         tag.clear()
-    elif tag.name == "strike":
-        tag.name = "s"
     elif tag.name == "math":
         tag.string = str(tag.get("alttext") or tag.get_text(" "))
+
+
+def _is_menu(tag: Tag) -> bool:
+    """A `nav` whose end tag is missing holds the rest of the page, and is no menu."""
+    if not (tag.name == "nav" or tag.get("role") == "navigation") or tag.find(["main", "article", "h1"]):
+        return False
+    whole, links = len(tag.get_text(strip=True)), sum(len(a.get_text(strip=True)) for a in tag.find_all("a"))
+    return whole - links <= max(links, _MENU_LABELS)
+
+
+def _simplify(tag: Tag) -> None:
+    for name in ("start", "colspan"):
+        # markdownify fails on a digit that is no number, such as "²".
+        if not str(tag.get(name, "")).isascii():
+            del tag[name]
+    if tag.name == "strike":
+        tag.name = "s"
     elif tag.name in _SET_APART and getattr(tag.next_sibling, "name", None) == tag.name:
         tag.append(" ")
     elif tag.name in _OTHER_BLOCKS:
