@@ -11,6 +11,7 @@ and the two lengths alternate. Exits with 1 if a target is missed.
 """
 
 import asyncio
+import gc
 import multiprocessing
 import resource
 import shutil
@@ -107,6 +108,8 @@ def measure(work, path):
             async with SqlSessionService(shutil.copy(path, folder)) as sessions:
                 runner, ids = desk(sessions), {"app_name": "app", "user_id": "u"}
                 await work(runner, ids | {"session_id": "short"})
+                # The imports leave a full collection due, which the work would otherwise set off.
+                gc.collect()
                 before, started = psutil.Process().memory_info().rss, time.process_time()
                 await work(runner, ids | {"session_id": "long"})
                 seconds = time.process_time() - started

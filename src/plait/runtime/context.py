@@ -19,6 +19,7 @@ from plait.sessions.values import Values
 from plait.types import Content, FunctionCall, as_content
 
 CUT_SHORT = " [cut short]"
+_TEXT_FIELDS = {"text", "thought"}
 
 Listener = Callable[[Event], None]
 
@@ -332,10 +333,14 @@ class Scope:
 
     def stream_content(self, content: Content) -> None:
         """Report a piece of a model's reply, which may be a thought, as a partial event."""
-        actor = self.actor
-        self.emit(
-            partial_event(content, self.run.head.invocation_id, actor.author, actor.branch, time.time())
-        )
+        actor, parts = self.actor, content.parts
+        part = parts[0] if len(parts) == 1 else None
+        if part and part.text and not part.thought and part.__pydantic_fields_set__ <= _TEXT_FIELDS:
+            self.stream(part.text)
+        else:
+            self.emit(
+                partial_event(content, self.run.head.invocation_id, actor.author, actor.branch, time.time())
+            )
 
     def begin_reply(self) -> None:
         """Note that what is streamed here from now on is a model's reply."""

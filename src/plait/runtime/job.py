@@ -23,7 +23,7 @@ from plait.runtime.request import Submission
 
 logger = logging.getLogger(__name__)
 
-_EVENTS_BETWEEN_YIELDS = 32
+_EVENTS_BETWEEN_YIELDS = 4
 _DUPLICATE_SECONDS = 5.0
 _DUPLICATE_POLL_SECONDS = 0.02
 
@@ -54,7 +54,7 @@ class Job:
                 async for event in events:
                     if broadcast:
                         broadcast.send(event)
-                    # A burst of events would otherwise overflow the followers before they get to read.
+                    # A burst of events would otherwise pile up in the followers' memory before they get to read.
                     if (count := count + 1) % _EVENTS_BETWEEN_YIELDS == 0:
                         await asyncio.sleep(0)
             if broadcast is None and driver.after is not None:

@@ -11,8 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
 from functools import partial
+from itertools import repeat
 from typing import Any, Self, TypeVar
 from weakref import WeakSet
+
+from pydantic import BaseModel
 
 from plait.errors import StorageError
 from plait.sessions.blobs import FAN_OUT, Blobs, Tag, Tree
@@ -24,6 +27,7 @@ T = TypeVar("T")
 _get, _set = object.__getattribute__, object.__setattr__
 # Two of pydantic's slots, which hold an unloaded message's source until they get their real values.
 _READ, _POSITION = "__pydantic_private__", "__pydantic_extra__"
+_set_read, _set_position = (vars(BaseModel)[slot].__set__ for slot in (_READ, _POSITION))
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
@@ -73,12 +77,11 @@ class DeferredChunks:
 
     def messages(self, name: str, decode: Callable[[Blobs, Tree], Any]) -> list[Content]:
         """Return the items of a chunk as unloaded messages."""
-        read, messages = partial(self._item, name, decode), []
-        for position in range(self.sizes[name]):
-            message: Content = object.__new__(UnloadedMessage)
-            _set(message, _READ, read)
-            _set(message, _POSITION, position)
-            messages.append(message)
+        read, size = partial(self._item, name, decode), self.sizes[name]
+        messages: list[Content] = list(map(object.__new__, repeat(UnloadedMessage, size)))
+        for position, message in enumerate(messages):
+            _set_read(message, read)
+            _set_position(message, position)
         return messages
 
     def _item(self, name: str, decode: Callable[[Blobs, Tree], Any], position: int) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 
 from plait.sessions.blobs import FAN_OUT, Tag, Tree, digest, pack, top_parts
 from plait.sessions.codec import Codec
-from plait.sessions.deferred import TreesWithDeferred
+from plait.sessions.deferred import TreesWithDeferred, UnloadedMessage
 from plait.sessions.keys import STATE_KEY_MESSAGES
 
 
@@ -91,7 +91,7 @@ class Values:
             levels, deferred = _levels_of(tree[1:], self.codec, may_defer=key == STATE_KEY_MESSAGES)
             kept = _common_prefix_length(levels[0], known.levels[0])
             before = itertools.islice(known.items if kind is list else known.items.items(), kept)
-            fresh = map(self.codec.decode, levels[0][kept:])
+            fresh = [it if type(it) is UnloadedMessage else self.codec.decode(it) for it in levels[0][kept:]]
             known = self.lists[key] = Chunked(kind(itertools.chain(before, fresh)), levels, deferred)
         return known.items.copy()
 

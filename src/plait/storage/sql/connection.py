@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,6 +16,7 @@ from plait.storage.sql.statements import Statement, Statements
 # Escaped, a part still fits the smallest packet that MySQL servers are commonly set to, 1 MiB.
 _PART_BYTES = 480 << 10
 _MAX_LIST = 512
+_ROWS_PER_INSERT = 2000
 
 D = TypeVar("D", bound=SqlDatabase)
 
@@ -74,8 +75,8 @@ class SqlConnection(ABC, Generic[D]):
 
     def write(self, commits: Sequence[Commit]) -> list[bool]:
         applied = []
-        events: list[dict[str, Any]] = []
-        records: list[dict[str, Any]] = []
+        events: list[Iterator[dict[str, Any]]] = []
+        records: list[Iterator[dict[str, Any]]] = []
         with self.transaction():
             for commit in commits:
                 lease, batch = commit.lease, commit.batch
@@ -90,12 +91,16 @@ class SqlConnection(ABC, Generic[D]):
                     self.change(statement, names | {"row": row})
                 if batch.marks:
                     self._set_marks(lease.key, row, batch.marks)
-                events += _split_parts(row, "number", enumerate(batch.events, lease.event_count + 1))
-                records += _split_parts(row, "name", batch.puts.items())
-            for statement, rows in (self.sql.add_event, events), (self.sql.add_record, records):
-                if rows:
-                    self.cursor.executemany(statement.text, rows)
+                events.append(_split_parts(row, "number", enumerate(batch.events, lease.event_count + 1)))
+                records.append(_split_parts(row, "name", batch.puts.items()))
+            self._insert(self.sql.add_event, chain.from_iterable(events))
+            self._insert(self.sql.add_record, chain.from_iterable(records))
         return applied
+
+    def _insert(self, statement: Statement, rows: Iterator[dict[str, Any]]) -> None:
+        # In groups, since the parameters of a fork's rows would take more memory than its data.
+        while some := list(islice(rows, _ROWS_PER_INSERT)):
+            self.cursor.executemany(statement.text, some)
 
     def stamps(self, lease: Lease) -> Collection[int]:
         return [stamp for row in self.rows(self.sql.stamps, {"row": lease.row_id}) for stamp in row]
@@ -111,7 +116,7 @@ class SqlConnection(ABC, Generic[D]):
             ((row,),) = self.rows(self.sql.row_id, _key(key))
             self.change(self.sql.listed("drop", 1), {"row": row, "v0": name})
             if data is not None:
-                self.cursor.executemany(self.sql.add_record.text, _split_parts(row, "name", [(name, data)]))
+                self._insert(self.sql.add_record, _split_parts(row, "name", [(name, data)]))
             if mark:
                 self._set_marks(key, row, {name: mark})
         return True
@@ -219,12 +224,12 @@ def _key(key: SessionKey, **more: object) -> dict[str, Any]:
     return {"app": key.app_name, "user": key.user_id, "sid": key.session_id, **more}
 
 
-def _split_parts(row: int, column: str, values: Iterable[tuple[object, bytes]]) -> list[dict[str, Any]]:
-    return [
+def _split_parts(row: int, column: str, values: Iterable[tuple[object, bytes]]) -> Iterator[dict[str, Any]]:
+    return (
         {"session": row, column: label, "part": part, "data": data[start : start + _PART_BYTES]}
         for label, data in values
         for part, start in enumerate(range(0, len(data) or 1, _PART_BYTES))
-    ]
+    )
 
 
 def _join_parts(rows: Iterable[Any]) -> Iterator[tuple[Any, bytes]]:
