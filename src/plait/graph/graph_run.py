@@ -140,7 +140,9 @@ class GraphRun:
         run, step = self.run, self.checkpoints.step_path
         if not (sends and run.head.questions) or run.log.is_replay:
             return range(len(sends))
-        results, waiting, unfinished = run.journal.at(step), [], []
+        results = run.journal.at(step)
+        waiting: list[int] = []
+        unfinished: list[int] = []
         names = {node: self.segment(node, None) for node in {send.node for send in sends}}
         for place, send in enumerate(sends):
             segment = node_result.segment(names[send.node], place)

@@ -86,7 +86,7 @@ class DeferredChunks:
 
     def _item(self, name: str, decode: Callable[[Blobs, Tree], Any], position: int) -> Any:
         blobs, size = self.blobs(), self.sizes[name]
-        tree = [Tag.CHUNK, name]
+        tree: Tree = [Tag.CHUNK, name]
         while size := size // FAN_OUT:
             index, position = divmod(position, size)
             tree = blobs.trees[tree[1]][1 + index]

@@ -91,7 +91,9 @@ class Values:
             levels, deferred = _levels_of(tree[1:], self.codec, may_defer=key == STATE_KEY_MESSAGES)
             kept = _common_prefix_length(levels[0], known.levels[0])
             before = itertools.islice(known.items if kind is list else known.items.items(), kept)
-            fresh = [it if type(it) is UnloadedMessage else self.codec.decode(it) for it in levels[0][kept:]]
+            fresh: list[Any] = [
+                it if type(it) is UnloadedMessage else self.codec.decode(it) for it in levels[0][kept:]
+            ]
             known = self.lists[key] = Chunked(kind(itertools.chain(before, fresh)), levels, deferred)
         return known.items.copy()
 
