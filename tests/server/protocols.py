@@ -80,10 +80,10 @@ def questions(task):
 
 
 @asynccontextmanager
-async def mcp_client(url, headers=None, mode="auto"):
+async def mcp_client(url, headers=None, mode="auto", **options):
     async with Client(url, headers=headers) as http:
         transport = streamable_http_client(f"{str(url).rstrip('/')}{MCP}", http_client=http)
-        async with mcp.Client(transport, mode=mode) as client:
+        async with mcp.Client(transport, mode=mode, **options) as client:
             yield client
 
 
@@ -95,6 +95,19 @@ class Reports(list):
     async def __call__(self, number, total, message):
         self.append(message if number > self.number else f"{number} came after {self.number}")
         self.number = number
+
+
+class User:
+    """An elicitation callback that gives these responses in turn: a filled form, "decline" or "cancel"."""
+
+    def __init__(self, *responses):
+        self._responses, self.forms = list(responses), []
+
+    async def __call__(self, context, form):
+        self.forms.append(form)
+        if isinstance(response := self._responses.pop(0), str):
+            return mcp.types.ElicitResult(action=response)
+        return mcp.types.ElicitResult(action="accept", content=response)
 
 
 def text_of(result):

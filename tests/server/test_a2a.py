@@ -17,7 +17,7 @@ from plait.server.a2a import tasks
 from plait.sessions import InMemorySessionService
 from plait.testing import ScriptedModel
 from tests.server import scenario
-from tests.server.harness import Client, Gate, S, echo, payouts, refunds
+from tests.server.harness import Client, Gate, S, as_user, by_header, echo, payouts, refunds
 from tests.server.protocols import (
     A2A,
     CARD,
@@ -34,6 +34,8 @@ from tests.server.protocols import (
 )
 from tests.support.graphs import chain, side_by_side
 from tests.support.waiting import until
+
+ANSWERING = {"a2a": True, "agents_may_answer": True}
 
 
 class NoBetting(Middleware):
@@ -62,12 +64,12 @@ async def test_a_run_streams_pauses_survives_a_kill_and_pays_once(tmp_path):
             assert done.id == task.id
             return answer_of(done)
 
-    await scenario.survives_a_kill(tmp_path, ask, reply, a2a=True)
+    await scenario.survives_a_kill(tmp_path, ask, reply, **ANSWERING)
 
 
 async def test_the_card_describes_the_agent_and_how_to_sign_in(serve):
     agent = LlmAgent("clerk", description="Answers about orders.", model=ScriptedModel(["Hello."]))
-    http = await serve(agent, a2a=True, token="t")
+    http = await serve(agent, **ANSWERING, token="t")
     signed = {"Authorization": "Bearer t"}
     card = parse_agent_card((await http.get(CARD, headers=signed)).json())
     assert (card.name, card.skills[0].description) == ("clerk", "Answers about orders.")
@@ -80,8 +82,70 @@ async def test_the_card_describes_the_agent_and_how_to_sign_in(serve):
     assert (session.user_id, session.id) == ("a/b?c#ü", task.context_id)
 
 
+async def test_a_client_finds_the_card_at_the_well_known_address_before_it_signs_in(serve):
+    http = await serve(chain(echo), a2a=True, token="t", identify=by_header)
+    card = parse_agent_card(await http.read("/.well-known/agent-card.json"))
+    assert card.security_schemes["token"].http_auth_security_scheme.scheme == "Bearer"
+    unsigned = await http.post(card.supported_interfaces[0].url, json=sending(), headers=RPC_HEADERS)
+    assert (unsigned.status_code, unsigned.json()["error"]["code"]) == (401, -32600)
+    for user in "ada", None:
+        async with Client(http.base_url, headers={"Authorization": "Bearer t"} | as_user(user)) as signed:
+            client = await create_client(str(http.base_url), ClientConfig(httpx_client=signed))
+            assert not (await client.list_tasks(types.ListTasksRequest())).tasks
+            assert answer_of(await send(client, "hi")) == "You said hi"
+    assert {each.user_id for each in await http.runner.session_service.list_sessions()} == {"ada", "a2a"}
+    proxied = await http.get("/.well-known/agent-card.json", headers={"X-Forwarded-Proto": "https"})
+    assert proxied.json()["url"] == f"https://127.0.0.1:{http.base_url.port}/v1/a2a"
+
+
+async def test_an_answer_reads_no_more_events_as_its_task_grows(serve, monkeypatch):
+    monkeypatch.setattr(tasks, "_RECENT", 8)
+
+    async def chat(state):
+        while interrupt("And?")["value"] != "bye":
+            pass
+        return {"last_response": "Bye."}
+
+    class Counting(InMemorySessionService):
+        read = 0
+
+        async def get_events(self, **options):
+            events = await super().get_events(**options)
+            self.read += len(events)
+            return events
+
+    service, costs = Counting(), []
+    async with a2a_client((await serve(chain(chat), service, **ANSWERING)).base_url) as client:
+        task = await send(client, "hi")
+        for _ in range(20):
+            service.read = 0
+            await send(client, "more", task=task)
+            costs.append(service.read)
+        assert 0 < costs[-1] <= costs[5] + 5
+        await send(client, "bye", task=task)
+        done = await get(client, task)
+        await send(client, "hi again", context_id=task.context_id)
+        assert await get(client, task) == done
+    assert (answer_of(done), get_message_text(done.history[0])) == ("Bye.", "hi")
+    assert done.history[-1].parts[0].data.struct_value["value"] == "bye"
+
+
+async def test_text_that_is_no_json_number_passes_no_limit_of_a_schema(serve):
+    schema = {"type": "object", "properties": {"euros": {"type": "number", "maximum": 50}}}
+
+    async def ask(state):
+        return {"last_response": str(interrupt("How much?", response_schema=schema)["euros"])}
+
+    async with a2a_client((await serve(chain(ask), **ANSWERING)).base_url) as client:
+        task = await send(client, "hi")
+        for text in "NaN", '{"euros": NaN}', "-Infinity":
+            with pytest.raises(errors.InvalidParamsError):
+                await send(client, text, task=task)
+        assert answer_of(await send(client, "49.5", task=task)) == "49.5"
+
+
 async def test_a_client_of_version_0_3_gets_through_a_pause(serve):
-    http = await serve(refunds(), a2a=True)
+    http = await serve(refunds(), **ANSWERING)
     card = parse_agent_card(await http.read(CARD))
     del card.supported_interfaces[0]
     async with Client(http.base_url) as old:
@@ -92,7 +156,7 @@ async def test_a_client_of_version_0_3_gets_through_a_pause(serve):
 
 @pytest.mark.parametrize("streaming", [True, False])
 async def test_each_turn_of_a_context_is_a_task_that_keeps_its_result(serve, streaming):
-    http = await serve(chain(echo), a2a=True)
+    http = await serve(chain(echo), **ANSWERING)
     async with a2a_client(http.base_url, streaming=streaming) as client:
         first = await send(client, "one", message_id="reused")
         second = await send(client, "two", context_id=first.context_id, message_id="reused")
@@ -111,7 +175,7 @@ async def test_each_turn_of_a_context_is_a_task_that_keeps_its_result(serve, str
 async def test_a_message_that_is_sent_again_runs_once(serve):
     gate = Gate()
     gate.opened.set()
-    http = await serve(gate.graph, a2a=True)
+    http = await serve(gate.graph, **ANSWERING)
     async with a2a_client(http.base_url) as client:
         first, again = [await send(client, "hi", message_id="m") for _ in range(2)]
     assert (again, gate.calls) == (first, ["first", "wait"])
@@ -119,7 +183,7 @@ async def test_a_message_that_is_sent_again_runs_once(serve):
 
 async def test_a_task_is_followed_on_another_server_after_its_own_has_stopped(serve):
     gate, service = Gate(), InMemorySessionService()
-    http = await serve(gate.graph, service, a2a=True)
+    http = await serve(gate.graph, service, **ANSWERING)
     async with a2a_client(http.base_url) as client:
         stream = client.send_message(request("hi"))
         task = (await anext(stream)).task
@@ -127,7 +191,7 @@ async def test_a_task_is_followed_on_another_server_after_its_own_has_stopped(se
         await http.api.state.plait.drain()
         with pytest.raises(errors.InternalError, match="is saved"):
             await anext(update async for update in stream if update.HasField("artifact_update"))
-    async with a2a_client((await serve(gate.graph, service, a2a=True)).base_url) as client:
+    async with a2a_client((await serve(gate.graph, service, **ANSWERING)).base_url) as client:
         stream = client.subscribe(types.SubscribeToTaskRequest(id=task.id))
         assert state((await anext(stream)).task) == "working"
         gate.opened.set()
@@ -140,7 +204,7 @@ async def test_a_task_is_followed_on_another_server_after_its_own_has_stopped(se
 
 async def test_a_running_task_is_cancelled_and_an_old_one_cancels_nothing(serve):
     gate = Gate()
-    http = await serve(gate.graph, a2a=True)
+    http = await serve(gate.graph, **ANSWERING)
     gate.opened.set()
     async with a2a_client(http.base_url) as client:
         old = await send(client, "hi", context_id="s")
@@ -158,7 +222,7 @@ async def test_a_running_task_is_cancelled_and_an_old_one_cancels_nothing(serve)
 
 
 async def test_a_paused_task_that_is_cancelled_or_replaced_takes_no_answer(serve):
-    http = await serve(refunds(paid := []), a2a=True)
+    http = await serve(refunds(paid := []), **ANSWERING)
     async with a2a_client(http.base_url) as client:
         cancelled = await send(client, "hi", context_id="s")
         await client.cancel_task(types.CancelTaskRequest(id=cancelled.id))
@@ -176,7 +240,7 @@ async def test_text_answers_an_interrupt_and_a_misfit_leaves_it_open(serve):
         verdict = interrupt({"question": "Pay?", "euros": 40}, response_schema=scenario.Verdict)
         return {"last_response": f"{verdict.ok}"}
 
-    async with a2a_client((await serve(chain(confirm), a2a=True)).base_url) as client:
+    async with a2a_client((await serve(chain(confirm), **ANSWERING)).base_url) as client:
         task = await send(client, "hi")
         assert get_message_text(task.status.message).startswith('Pay?\n{"euros": 40}\nAnswer with JSON')
         for parts in (
@@ -208,7 +272,7 @@ async def test_parallel_interrupts_are_answered_by_id_and_whole_numbers_stay_who
         return part
 
     graph = side_by_side(StateGraph(State).add_node("left", left).add_node("right", right), "left", "right")
-    async with a2a_client((await serve(graph, a2a=True)).base_url) as client:
+    async with a2a_client((await serve(graph, **ANSWERING)).base_url) as client:
         task = await send(client, "hi")
         one, other = sorted(questions(task), key=lambda question: question["node_id"])
         with pytest.raises(errors.InvalidParamsError, match="interrupt_id"):
@@ -231,7 +295,7 @@ async def test_an_answer_that_names_its_interrupt_is_taken_while_another_branch_
         heard.append(verdict["value"])
 
     graph = side_by_side(StateGraph(State).add_node("left", ask).add_node("right", ask), "left", "right")
-    http = await serve(graph, a2a=True)
+    http = await serve(graph, **ANSWERING)
     async with a2a_client(http.base_url, streaming=False, polling=True) as client:
         task = await send(client, "hi", context_id="s")
         await http.reaches("paused")
@@ -247,7 +311,7 @@ async def test_an_answer_that_names_its_interrupt_is_taken_while_another_branch_
 
 async def test_data_and_files_reach_the_model(serve):
     model = ScriptedModel(["Seen."])
-    async with a2a_client((await serve(LlmAgent("clerk", model=model), a2a=True)).base_url) as client:
+    async with a2a_client((await serve(LlmAgent("clerk", model=model), **ANSWERING)).base_url) as client:
         with pytest.raises(errors.ContentTypeNotSupportedError):
             await send(client, types.Part(raw=b"?"))
         photo, link = (
@@ -266,7 +330,7 @@ async def test_a_failure_and_a_block_end_their_tasks_with_the_reason(serve):
             raise RuntimeError("No stock.")
         return {"last_response": interrupt("Sure?")["value"]}
 
-    http = await serve(chain(fragile), runner_options={"middleware": [NoBetting()]}, a2a=True)
+    http = await serve(chain(fragile), runner_options={"middleware": [NoBetting()]}, **ANSWERING)
     async with a2a_client(http.base_url) as client:
         failed, paused, blocked = [
             await send(client, text, context_id="s") for text in ("break", "hi", "casino")
@@ -281,7 +345,7 @@ async def test_a_failure_and_a_block_end_their_tasks_with_the_reason(serve):
 
 
 async def test_a_task_that_waits_for_a_signal_works_until_that_comes(serve):
-    http = await serve(payouts(), a2a=True)
+    http = await serve(payouts(), **ANSWERING)
     async with a2a_client(http.base_url) as client:
         running = asyncio.create_task(gathered(client.send_message(request("bank", context_id="s"))))
         await http.reaches("waiting")
@@ -296,7 +360,7 @@ async def test_a_task_that_waits_for_a_signal_works_until_that_comes(serve):
 
 async def test_a_client_may_poll_or_leave_and_the_run_goes_on(serve):
     gate = Gate()
-    http = await serve(gate.graph, a2a=True)
+    http = await serve(gate.graph, **ANSWERING)
     backend = http.api.state.plait
     async with a2a_client(http.base_url, streaming=False, polling=True) as client:
         task = await send(client, "hi")
@@ -327,7 +391,7 @@ async def test_tasks_are_listed_in_pages_and_filtered(serve, monkeypatch, events
             if not (token := page.next_page_token):
                 return found
 
-    async with a2a_client((await serve(payouts(), a2a=True)).base_url) as client:
+    async with a2a_client((await serve(payouts(), **ANSWERING)).base_url) as client:
         sent = [("a", "x"), ("a", "y"), ("a", "ask"), ("b", "x"), ("c", "x"), ("c", "y")]
         ids = [(await send(client, text, context_id=context)).id for context, text in sent]
         assert await pages() == ids[::-1]
@@ -344,7 +408,7 @@ def sending(**fields):
 
 
 async def test_a_malformed_request_gets_the_protocols_error_and_stores_nothing(serve):
-    http = await serve(chain(echo), a2a=True)
+    http = await serve(chain(echo), **ANSWERING)
     push = sending()
     push["params"]["configuration"] = {"taskPushNotificationConfig": {"url": str(http.base_url)}}
     for body, code in [
@@ -380,7 +444,7 @@ async def test_a_payload_that_protobuf_cannot_hold_still_reaches_the_client_as_t
     async def ask(state):
         return {"last_response": interrupt(payloads[state["user_input"]])["value"]}
 
-    async with a2a_client((await serve(chain(ask), a2a=True)).base_url) as client:
+    async with a2a_client((await serve(chain(ask), **ANSWERING)).base_url) as client:
         for name, shown in ("huge", "0" * 400), ("deep", '{"in": ' * 55):
             task = await send(client, name)
             assert shown in get_message_text(task.status.message)

@@ -60,6 +60,8 @@ ROUTES = [
     ("POST /v1/users/{user}/ag-ui", thread("hi", threadId="other"), (401, 403, 403, 200, 200)),
     ("GET /v1/users/{user}/a2a/.well-known/agent-card.json", None, (401, 403, 403, 200, 200)),
     ("POST /v1/users/{user}/a2a", rpc("ListTasks", contextId="s"), (401, 403, 403, 200, 200)),
+    ("GET /.well-known/agent-card.json", None, (200, 200, 200, 200, 200)),
+    ("POST /v1/a2a", rpc("ListTasks", contextId="s"), (401, 200, 200, 200, 200)),
     ("POST /v1/users/{user}/mcp", rpc("tools/list"), (401, 403, 403, 200, 200)),
     ("GET /v1/memory/owners?user=u", None, (401, 403, 403, 200, 200)),
     (f"GET {ENTRIES}?user=u", None, (401, 403, 403, 200, 200)),

@@ -1,6 +1,7 @@
 """The agent as an MCP tool, through the SDK's client."""
 
 import asyncio
+import json
 import sys
 from pathlib import Path
 
@@ -8,15 +9,16 @@ import mcp
 import pytest
 
 from plait.agents import LlmAgent
-from plait.server.mcp import progress
+from plait.server.mcp import calls, progress
 from plait.testing import ScriptedModel
 from tests.server import scenario
 from tests.server.harness import Gate, S, echo, payouts, refunds
-from tests.server.protocols import MCP, RPC_HEADERS, Reports, mcp_client, rpc, text_of
+from tests.server.protocols import MCP, RPC_HEADERS, Reports, User, mcp_client, rpc, text_of
 from tests.support.graphs import chain
 from tests.support.waiting import until
 
 IN_S = {"session_id": "s"}
+ANSWERING = {"mcp": True, "agents_may_answer": True}
 # With the handshake of the older revisions, and without.
 both_revisions = pytest.mark.parametrize("mode", ["legacy", "auto"])
 
@@ -55,10 +57,10 @@ async def test_a_run_streams_pauses_survives_a_kill_and_pays_once(tmp_path):
         assert "answered already" in text_of(again)
         return done.content[0].text
 
-    await scenario.survives_a_kill(tmp_path, ask, reply, mcp=True)
+    await scenario.survives_a_kill(tmp_path, ask, reply, **ANSWERING)
 
 
-async def test_over_stdio_a_pause_is_answered_in_the_next_process_and_prints_stay_off_the_wire(tmp_path):
+async def test_over_stdio_the_user_answers_in_the_next_process_and_prints_stay_off_the_wire(tmp_path):
     served = Path(__file__).with_name("served.py").read_text()
     noisy = served.replace("    with Path(", "    print('noise', end='')\n    with Path(")
     (tmp_path / "agent.py").write_text(f"print('noise', end='', flush=True)\n{noisy}")
@@ -76,10 +78,81 @@ async def test_over_stdio_a_pause_is_answered_in_the_next_process_and_prints_sta
             "served", {"message": "ask"}, progress_callback=(reports := Reports())
         )
     assert reports[1:] == ["Running first", "Running wait", "Running last"]
-    async with mcp.Client(server, mode="legacy", message_handler=note_fault) as client:
-        done = await client.call_tool("served_answer", answering(paused, {"verdict": "yes"}))
+    user = User({"answer": '{"verdict": "yes"}'})
+    async with mcp.Client(
+        server, mode="legacy", message_handler=note_fault, elicitation_callback=user
+    ) as client:
+        done = await client.call_tool(
+            "served_result", {"session_id": paused.structured_content["session_id"]}
+        )
     assert (done.structured_content["text"], faults) == ("yes", [])
     assert (tmp_path / "ask.log").read_text().split() == ["first", "wait", "last"]
+
+
+async def test_over_stdio_an_oversized_or_garbled_line_is_refused_and_the_next_is_served(tmp_path):
+    served = Path(__file__).with_name("served.py").read_text()
+    # A node that reads standard input must not get the client's lines.
+    (tmp_path / "agent.py").write_text(
+        served.replace("    with Path(", "    sys.stdin.read()\n    with Path(")
+    )
+    command = "-m", "plait", "mcp", "agent.py", "--max-body-bytes=1000", "--agents-may-answer"
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, *command, cwd=tmp_path, stdin=pipe, stdout=pipe
+    )
+
+    async def exchange(message):
+        process.stdin.write((message if isinstance(message, bytes) else json.dumps(message).encode()) + b"\n")
+        return json.loads(await process.stdout.readline())
+
+    try:
+        about = {"name": "editor", "version": "1"}
+        await exchange(rpc("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=about))
+        large = {"name": "served", "arguments": {"id": 1, "message": "x" * 5000}}
+        for message, id, code in [
+            (rpc("tools/call", **large), 7, -32600),
+            ({"method": "tools/call", "params": large, "jsonrpc": "2.0", "id": "last"}, "last", -32600),
+            (b"x" * 1001, None, -32600),
+            (rpc("tools/call", name="served_answer", arguments={"euros": float("nan")}), 7, -32700),
+            (b"[" * 1000, None, -32700),
+            (b"\xff", None, -32700),
+        ]:
+            reply = await exchange(message)
+            assert (reply["id"], reply["error"]["code"]) == (id, code)
+        assert "served_answer" in str(await exchange(rpc("tools/list")))
+        reply = await exchange(rpc("tools/call", name="served", arguments={"message": "hi"}))
+        assert reply["result"]["content"][0]["text"] == "done"
+    finally:
+        process.stdin.close()
+        assert await process.wait() == 0
+
+
+@both_revisions
+async def test_a_long_run_is_reported_as_running_before_a_client_would_give_up(serve, mode, monkeypatch):
+    gate = Gate()
+    async with mcp_client((await serve(gate.graph, mcp=True)).base_url, mode=mode) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(calls, "WAIT_SECONDS", 0.01)
+            running = await client.call_tool("flow", {"message": "hi"})
+            session = {"session_id": running.structured_content["session_id"]}
+            for result in running, await client.call_tool("flow_result", session):
+                assert (result.is_error, result.structured_content["status"]) == (False, "running")
+                assert session["session_id"] in text_of(result)
+        gate.opened.set()
+        assert (await client.call_tool("flow_result", session)).content[0].text == "You said hi"
+    assert gate.calls == ["first", "wait"]
+
+
+async def test_a_call_that_is_repeated_with_its_key_runs_once(serve):
+    gate = Gate()
+    gate.opened.set()
+    async with mcp_client((await serve(gate.graph, mcp=True)).base_url) as client:
+        first, again, other, unfit = [
+            await client.call_tool("flow", {"message": "hi"}, meta={"plait/idempotency_key": key})
+            for key in ("a", "a", "b", 3)
+        ]
+    assert first.structured_content == again.structured_content != other.structured_content
+    assert (unfit.is_error, gate.calls.count("first")) == (True, 2)
 
 
 @both_revisions
@@ -92,7 +165,7 @@ async def test_the_tool_has_the_agents_name_and_a_session_keeps_the_conversation
         session = {"session_id": first.structured_content["session_id"]}
         second = await client.call_tool("clerk", {"message": "two"} | session)
         assert (await client.call_tool("clerk_result", session)).structured_content["text"] == "Again."
-    assert [tool.name for tool in tools] == ["clerk", "clerk_answer", "clerk_result", "clerk_cancel"]
+    assert [tool.name for tool in tools] == ["clerk", "clerk_result", "clerk_cancel"]
     assert (tools[0].description, tools[0].input_schema["required"]) == ("Answers about orders.", ["message"])
     assert (first.content[0].text, second.content[0].text, second.is_error) == ("Hello.", "Again.", False)
     assert [each.get_text() for each in model.requests[1].contents] == ["one", "Hello.", "two"]
@@ -119,7 +192,7 @@ async def test_a_run_outlasts_its_call_and_progress_tells_where_to_find_it(serve
 
 
 async def test_a_paused_session_refuses_a_message_until_it_is_cancelled(serve):
-    async with mcp_client((await serve(refunds(paid := []), mcp=True)).base_url) as client:
+    async with mcp_client((await serve(refunds(paid := []), **ANSWERING)).base_url) as client:
         paused = await client.call_tool("flow", {"message": "hi"} | IN_S)
         refused = await client.call_tool("flow", {"message": "hi"} | IN_S)
         assert refused.is_error
@@ -152,7 +225,7 @@ async def test_a_failure_is_an_error_with_its_cause(serve):
 
 
 async def test_bad_arguments_are_explained_to_the_model_and_store_nothing(serve):
-    http = await serve(chain(echo), mcp=True)
+    http = await serve(chain(echo), **ANSWERING)
     async with mcp_client(http.base_url) as client:
         for tool, arguments, says in [
             ("flow", None, "message: Field required"),

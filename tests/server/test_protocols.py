@@ -19,7 +19,7 @@ from plait.server import OPERATOR, permits
 from plait.sessions import InMemorySessionService
 from plait.testing import ScriptedModel, tool_call
 from plait.workers import TemporalConfig, Worker
-from tests.server.harness import Gate, S, as_user, assert_refused, by_header, echo, payouts
+from tests.server.harness import Gate, S, as_user, assert_refused, by_header, echo, payouts, refunds
 from tests.server.protocols import (
     A2A,
     CARD,
@@ -41,13 +41,18 @@ from tests.server.protocols import (
 from tests.support.graphs import agent_of, chain
 from tests.support.waiting import until
 
-BOTH = {"a2a": True, "mcp": True}
+BOTH = {"a2a": True, "mcp": True, "agents_may_answer": True}
 
 
 async def test_each_protocol_is_off_until_it_is_turned_on(serve):
     for options in {}, {"a2a": True}, {"mcp": True}:
         http = await serve(chain(echo), **options)
-        for name, method, path in ("a2a", "GET", CARD), ("a2a", "POST", A2A), ("mcp", "POST", MCP):
+        for name, method, path in [
+            ("a2a", "GET", CARD),
+            ("a2a", "POST", A2A),
+            ("a2a", "GET", "/.well-known/agent-card.json"),
+            ("mcp", "POST", MCP),
+        ]:
             assert ((await http.request(method, path)).status_code != 404) == (name in options)
         assert (await http.get("/openapi.json")).status_code == 200
     with pytest.raises(InvalidArgument, match="mcp must be True or False"):
@@ -105,6 +110,25 @@ async def test_an_interrupt_that_names_approvers_waits_for_one_of_them(serve, he
         )
         assert state([update async for update in stream][-1].status_update) == "completed"
         assert answer_of(await get(client, task)) == "approve: ok=True"
+
+
+async def test_an_agent_answers_no_interrupt_unless_the_application_lets_it(serve):
+    http = await serve(refunds(paid := []), a2a=True, mcp=True)
+    async with a2a_client(http.base_url) as client, mcp_client(http.base_url) as tools:
+        task = await send(client, "hi", context_id="s")
+        [question] = questions(task)
+        assert "A person must answer" in task.status.message.parts[-1].text
+        with pytest.raises(errors.UnsupportedOperationError, match="--agents-may-answer"):
+            await send(client, {"ok": True}, task=task)
+        assert "A person must answer" in text_of(await tools.call_tool("flow_result", {"session_id": "s"}))
+        assert "flow_answer" not in [tool.name for tool in (await tools.list_tools()).tools]
+        with pytest.raises(mcp.MCPError, match="no tool"):
+            await tools.call_tool(
+                "flow_answer", {"session_id": "s", "answers": {question["id"]: {"ok": True}}}
+            )
+        assert paid == []
+        await http.answer(question["id"], {"ok": True})
+        assert answer_of(await get(client, task)) == "Refunded 40."
 
 
 async def test_an_answer_is_stored_as_that_of_the_caller(serve):

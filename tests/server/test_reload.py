@@ -44,7 +44,7 @@ class Reloader:
     async def prints(self, text, times=1):
         await until(lambda: self.output.count(text) >= times or self.process.poll() is not None)
         assert self.process.poll() is None, self.output
-        self._children = psutil.Process(self.process.pid).children()
+        self._children = psutil.Process(self.process.pid).children(recursive=True)
         return re.search(r"http://\S+", self.output)
 
     def has_children(self):

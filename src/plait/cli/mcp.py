@@ -3,12 +3,14 @@
 import signal
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from plait.cli import agent_file, hosting, options
 from plait.cli.loading import load_agent_file
+from plait.limits import DEFAULT_MAX_BODY_BYTES
 
 # A client kills its server about two seconds after it closes its input.
 _DRAIN_SECONDS = 1.0
@@ -22,10 +24,12 @@ def mcp(
     app: options.App = None,
     db: options.Db = options.DEFAULT_DB,
     memory: options.AgentMemory = None,
+    agents_may_answer: options.AgentsMayAnswer = False,
+    max_body_bytes: options.MaxBodyBytes = DEFAULT_MAX_BODY_BYTES,
 ) -> None:
     """Serve an agent as a tool to an MCP client, such as an editor, on standard input and output."""
     from plait.server import create_app
-    from plait.server.mcp.transports import serve_stdio
+    from plait.server.mcp.stdio import serve_stdio
 
     hosting.prepare(0)
     with redirect_stdout(sys.stderr):
@@ -33,7 +37,11 @@ def mcp(
     hosting.log_unless_set_up()
     # A KeyboardInterrupt would wait for the thread that reads standard input.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    agent_file.with_runner(
-        file.runner(app, db, memory),
-        lambda runner: serve_stdio(create_app(runner, inspector=False, drain_seconds=_DRAIN_SECONDS), user),
+    make_app = partial(
+        create_app,
+        inspector=False,
+        drain_seconds=_DRAIN_SECONDS,
+        agents_may_answer=agents_may_answer,
+        max_body_bytes=max_body_bytes,
     )
+    agent_file.with_runner(file.runner(app, db, memory), lambda runner: serve_stdio(make_app(runner), user))

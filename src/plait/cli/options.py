@@ -43,6 +43,13 @@ App = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The app that the sessions are in. Default: the agent's name."),
 ]
+AgentsMayAnswer = Annotated[
+    bool,
+    typer.Option(
+        "--agents-may-answer", help="Let a calling agent answer interrupts, and so approve tool calls."
+    ),
+]
+MaxBodyBytes = Annotated[int, typer.Option(metavar="N", min=1, help="The largest request body.")]
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="The session's id.")]
 InApp = Annotated[str | None, typer.Option("--app", metavar="NAME", help="Look only in this app.")]
 OfUser = Annotated[

@@ -7,6 +7,7 @@ which gets the socket only once it has loaded and the one before it has stopped.
 import multiprocessing
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -35,14 +36,16 @@ Run = Callable[[Callable[[FastAPI], Coroutine[Any, Any, None]]], None]
 _Work = Callable[[Callable[[], None]], None]
 
 _LOOK_MILLISECONDS = 100
-# A forked process would keep the modules that are already imported, and the other children's pipes.
-_PROCESSES = multiprocessing.get_context("spawn")
+# A plain fork would keep the other children's pipes. Windows has no fork server.
+_PROCESSES = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 
 
 def serve_with_reloads(run: Run, target: str, host: str, port: int, *, is_protected: bool) -> None:
     """Serve until SIGTERM or Ctrl-C. Code that doesn't load leaves the last code that did in its place."""
     here, beside_file = Path.cwd(), split_target(target)[0].resolve().parent
     folders = [here] if beside_file.is_relative_to(here) else [here, beside_file]
+    # Plait is imported once, so a reload imports only the user's code.
+    _PROCESSES.set_forkserver_preload([__name__])
     stopping = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: stopping.set())

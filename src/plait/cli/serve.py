@@ -44,9 +44,7 @@ def serve(
     db: options.Db = options.DEFAULT_DB,
     memory: options.AgentMemory = None,
     max_runs: Annotated[int, typer.Option(metavar="N", min=1, help="How many runs may go on at once.")] = 500,
-    max_body_bytes: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The largest request body.")
-    ] = DEFAULT_MAX_BODY_BYTES,
+    max_body_bytes: options.MaxBodyBytes = DEFAULT_MAX_BODY_BYTES,
     lease_seconds: Annotated[
         float | None,
         typer.Option(
@@ -59,6 +57,7 @@ def serve(
     inspector: Annotated[bool, typer.Option(help="Serve the inspector at /.")] = True,
     a2a: Annotated[bool, typer.Option("--a2a", help="Also serve the agent to A2A clients.")] = False,
     mcp: Annotated[bool, typer.Option("--mcp", help="Also serve the agent as an MCP tool.")] = False,
+    agents_may_answer: options.AgentsMayAnswer = False,
     reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file changes.")] = False,
     temporal: Annotated[str | None, worker.ADDRESS] = None,
     namespace: worker.Namespace = worker.DEFAULT_NAMESPACE,
@@ -101,6 +100,7 @@ def serve(
             "inspector": inspector,
             "a2a": a2a,
             "mcp": mcp,
+            "agents_may_answer": agents_may_answer,
         },
     )
     if reload:

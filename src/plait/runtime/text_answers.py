@@ -4,6 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import from_json
+
 from plait.errors import InvalidArgument
 from plait.events import Interrupt
 from plait.jsonable import as_text
@@ -55,10 +57,15 @@ def parse(question: Interrupt, text: str) -> Answer:
 
 def parse_object(text: str) -> Answer:
     try:
-        answer: Answer = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        answer: Answer = _json(text)
+    except ValueError as error:
         raise InvalidArgument(f"That is not a valid JSON object: {error}.") from None
     return answer
+
+
+def _json(text: str) -> Any:
+    # The `json` module would take NaN, which passes every minimum and maximum of a schema.
+    return from_json(text.encode(), allow_inf_nan=False)
 
 
 def example(question: Interrupt) -> Answer:
@@ -91,8 +98,8 @@ def value_of(text: str, field: Answer) -> Any:
     if "boolean" in kinds and text.lower() in ("y", "yes", "true", "n", "no", "false"):
         return text.lower() in ("y", "yes", "true")
     if "string" not in kinds:
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
+        with suppress(ValueError):
+            return _json(text)
     return text
 
 

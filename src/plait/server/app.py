@@ -48,6 +48,7 @@ def create_app(
     queue_wait_seconds: float = DEFAULT_QUEUE_WAIT_SECONDS,
     a2a: bool = False,
     mcp: bool = False,
+    agents_may_answer: bool = False,
     front_end: FrontEnd | None = None,
 ) -> FastAPI:
     """The API of a runner, whose turns run in this process, or of a client that hands them to workers.
@@ -59,7 +60,8 @@ def create_app(
 
     Users may send their own sessions the signals named in `user_signals`, and keep schedules if `user_schedules`.
     A request whose message is queued behind a pause gets the status "queued" after `queue_wait_seconds`.
-    `a2a` also serves the agent to A2A clients, and `mcp` as a tool to MCP clients.
+    `a2a` also serves the agent to A2A clients, and `mcp` as a tool to MCP clients. Those are usually models,
+    so they may answer interrupts only if `agents_may_answer`.
     `front_end` says what an AG-UI client may do besides sending messages and answers.
     """
     check_count("max_runs", max_runs)
@@ -67,8 +69,15 @@ def create_app(
     for name, seconds in ("drain_seconds", drain_seconds), ("queue_wait_seconds", queue_wait_seconds):
         if not (isinstance(seconds, int | float) and seconds >= 0):
             raise InvalidArgument(f"{name} must be a number of at least 0, not {seconds!r}.")
-    if not isinstance(user_schedules, bool):
-        raise InvalidArgument(f"user_schedules must be True or False, not {user_schedules!r:.60}.")
+    switches = {
+        "user_schedules": user_schedules,
+        "a2a": a2a,
+        "mcp": mcp,
+        "agents_may_answer": agents_may_answer,
+    }
+    for name, switch in switches.items():
+        if not isinstance(switch, bool):
+            raise InvalidArgument(f"{name} must be True or False, not {switch!r:.60}.")
     if not (isinstance(runner, Runner) or hasattr(runner, "feed")):
         raise InvalidArgument(f"create_app takes a Runner, not a {type(runner).__name__}.")
     rules = Rules(
@@ -86,6 +95,7 @@ def create_app(
         queue_wait_seconds=queue_wait_seconds,
         user_signals=_checked_signals(user_signals),
         user_schedules=user_schedules,
+        agents_may_answer=agents_may_answer,
         front_end=FrontEnd() if front_end is None else front_end,
     )
     backend = Backend(dispatcher, options)
@@ -111,7 +121,9 @@ def create_app(
     handle_errors(app)
     app.get("/healthz", tags=["app"], responses={503: {"model": Problem}})(health)
     app.head("/healthz", include_in_schema=False)(health)
-    app.include_router(_api(token, identify, protocol_routers(a2a=a2a, mcp=mcp)))
+    protocols = protocol_routers(a2a=a2a, mcp=mcp)
+    for router in _api(token, identify, protocols.gated), *protocols.public:
+        app.include_router(router)
     if inspector:
         add_inspector(app)
     if identify:

@@ -29,6 +29,7 @@ class Options:
     queue_wait_seconds: float
     user_signals: frozenset[str]
     user_schedules: bool
+    agents_may_answer: bool
     front_end: FrontEnd
 
 

@@ -1,6 +1,20 @@
-"""What a client of A2A or MCP is told of an event. It is another agent, so private memory is kept from it."""
+"""What a client of A2A or MCP is told of a run. It is another agent, so private memory is kept from it."""
 
-from plait.events import USER, Event
+from plait.events import USER, Event, Interrupt
+from plait.jsonable import as_text
+from plait.runtime.text_answers import title_key
+
+FOR_A_PERSON = (
+    "A person must answer this, and the run then goes on. This server takes no answers from agents, "
+    "unless it is started with --agents-may-answer."
+)
+
+
+def question(interrupt: Interrupt) -> str:
+    """An interrupt's payload as text: the question, and the other keys beneath it."""
+    rest = dict(interrupt.payload)
+    lines = [rest.pop(key)] if (key := title_key(interrupt)) else []
+    return "\n".join([*lines, as_text(rest)] if rest else lines) or "An answer is needed."
 
 
 def remark(event: Event) -> str:

@@ -15,7 +15,7 @@ from plait.server.problems import Problem
 from plait.server.streams import frame
 
 _PARSE_ERROR, _INVALID_REQUEST, _INTERNAL_ERROR = -32700, -32600, -32603
-_ENDPOINT = re.compile(rb"/v1/users/[^/]+/(a2a|mcp)$")
+_ENDPOINT = re.compile(rb"/v1/(a2a|users/[^/]+/(a2a|mcp))$")
 
 
 def end_refused_stream_with_error(request: Request) -> None:

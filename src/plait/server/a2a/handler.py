@@ -28,6 +28,7 @@ from plait.server.a2a.parts import answers_of, content_of
 from plait.server.a2a.tasks import Tasks, Turn
 from plait.server.a2a.updates import updates
 from plait.server.backend import Backend
+from plait.server.disclosure import FOR_A_PERSON
 from plait.server.problems import classify
 from plait.workers.dispatch import Receipt, Ticket
 
@@ -163,6 +164,8 @@ class Handler(RequestHandler):
                 f"This task is in {TaskState.Name(task.status.state)}, and waits for no answer. "
                 "To begin another in its context, send the contextId without a taskId."
             )
+        if not self._api.options.agents_may_answer:
+            raise errors.UnsupportedOperationError(f"{FOR_A_PERSON} SubscribeToTask waits for that.")
         answers = answer(answers_of(message, session), by=self._person)
         ticket = await self._api.dispatcher.submit(
             replace(submission, session_id=session.id, message=answers)

@@ -13,6 +13,7 @@ from plait.events import Interrupt
 from plait.jsonable import as_text, jsonable
 from plait.limits import MAX_MESSAGE_PARTS
 from plait.runtime import text_answers
+from plait.server.disclosure import question
 from plait.sessions import Session
 from plait.types import Content, Part
 
@@ -65,15 +66,12 @@ def parts_of(content: Content | None) -> list[types.Part]:
 
 def question_parts(interrupt: Interrupt) -> list[types.Part]:
     """An interrupt as text, for a person or a model, and as data, for a program."""
-    rest, about = dict(interrupt.payload), {INTERRUPT_ID: interrupt.id}
-    lines = [rest.pop(key)] if (key := text_answers.title_key(interrupt)) else []
-    if rest:
-        lines.append(as_text(rest))
+    lines, about = [question(interrupt)], {INTERRUPT_ID: interrupt.id}
     if interrupt.response_schema:
         lines.append(f"Answer with JSON that fits this schema: {as_text(interrupt.response_schema)}")
     if interrupt.approvers:
         lines.append(f"Only {', '.join(interrupt.approvers)} may answer.")
-    return [text_part("\n".join(lines) or "An answer is needed.", about), data_part(interrupt, about)]
+    return [text_part("\n".join(lines), about), data_part(interrupt, about)]
 
 
 def text_part(text: str, metadata: dict[str, Any] | None = None) -> types.Part:

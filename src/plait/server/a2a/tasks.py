@@ -1,6 +1,7 @@
 """Reading tasks from sessions. Nothing is stored for A2A: a task's id says where its turn begins."""
 
 import re
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,14 @@ from plait.errors import InvalidArgument
 from plait.events import USER, Event
 from plait.server.a2a.parts import data_part, parts_of, question_parts, text_part
 from plait.server.backend import Backend
-from plait.server.disclosure import failure
+from plait.server.disclosure import FOR_A_PERSON, failure
 from plait.sessions import Session
 
 # The event's id keeps a task from being found in a later session that has the same id.
 _TASK_ID = re.compile(r"([1-9][0-9]{0,8})\.([0-9a-f]+)\.(.+)", re.DOTALL)
 _PAGE = 50
+# A turn may hold a whole conversation, as a loop of interrupts. So only this many of its last events are read.
+_RECENT = 50
 _ENDS = {
     "completed": TaskState.TASK_STATE_COMPLETED,
     "blocked": TaskState.TASK_STATE_REJECTED,
@@ -110,19 +113,36 @@ class Tasks:
     async def read(self, turn: Turn) -> tuple[types.Task, Session]:
         """The task as it stands, and its session at that moment."""
         session = await self._api.session(self._user_id, turn.session_id)
-        task, last = types.Task(id=turn.task_id, context_id=turn.session_id), turn.first
-        async for last in self._events_of(turn, session.event_count):
-            if last.author == USER and (parts := parts_of(last.content)):
-                task.history.append(turn.message(last.id, parts, by_user=True))
+        task = types.Task(id=turn.task_id, context_id=turn.session_id)
+        events = [turn.first, *await self._recent_events(turn, session)]
+        for event in events:
+            if event.author == USER and (parts := parts_of(event.content)):
+                task.history.append(turn.message(event.id, parts, by_user=True))
+        last = events[-1]
         state, parts = _state(last, session)
+        if state == TaskState.TASK_STATE_INPUT_REQUIRED and not self._api.options.agents_may_answer:
+            parts.append(text_part(FOR_A_PERSON))
         task.status.CopyFrom(turn.status(state, last, turn.message(last.id, parts) if parts else None))
         if last.outcome == "completed" and (answer := parts_of(last.content)):
             about = {"truncated": True} if last.interrupted else None
             task.artifacts.add(artifact_id=last.id, name="answer", parts=answer, metadata=about)
         return task, session
 
-    async def _events_of(self, turn: Turn, count: int) -> AsyncIterator[Event]:
-        for after in range(turn.after, count, _PAGE):
+    async def _recent_events(self, turn: Turn, session: Session) -> deque[Event]:
+        """The turn's last events, without its first. Only the session's latest turn has a known end to read from."""
+        second, count = turn.after + 1, session.event_count
+        recent: deque[Event] = deque(maxlen=_RECENT)
+        if turn.first.outcome == "blocked":
+            return recent
+        if session.invocation_id == turn.first.invocation_id and count - _RECENT > second:
+            recent.extend(filter(turn.has, await self._events(turn.session_id, count - _RECENT, _RECENT)))
+        if not recent:
+            async for event in self._events_of(turn, second, count):
+                recent.append(event)
+        return recent
+
+    async def _events_of(self, turn: Turn, start: int, count: int) -> AsyncIterator[Event]:
+        for after in range(start, count, _PAGE):
             for event in await self._events(turn.session_id, after, min(_PAGE, count - after)):
                 if turn.is_replaced_by(event):
                     return

@@ -1,10 +1,8 @@
-"""The tools that an MCP client gets: one runs the agent, and three answer, await and cancel its runs."""
+"""The tools that an MCP client gets: one runs the agent, and the others await, answer and cancel its runs."""
 
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
-from dataclasses import replace
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
@@ -12,21 +10,19 @@ from pydantic import Field, ValidationError
 
 from plait import __version__
 from plait.errors import InvalidArgument, PlaitError, ResumeError, SessionBusy, suggest
-from plait.events import Event, new_id
 from plait.jsonable import as_text, jsonable
 from plait.limits import MAX_MESSAGE_PARTS
-from plait.runners import Caller, RunResult, answer
-from plait.runtime.following import Follower
-from plait.runtime.request import Submission
-from plait.runtime.result import result_of
+from plait.runners import Caller, RunResult
 from plait.server.backend import Backend
 from plait.server.bodies import Body, RunReply
-from plait.server.disclosure import failure
+from plait.server.disclosure import FOR_A_PERSON
+from plait.server.mcp.calls import Call, StillRunning
+from plait.server.mcp.elicitation import Elicitation
 from plait.server.mcp.progress import Progress
 from plait.server.problems import classify
-from plait.types import Content, as_content
-from plait.workers.dispatch import Receipt, Ticket
 
+# In a call's `_meta`, and not among its arguments, where a model would make one up.
+_IDEMPOTENCY_KEY = "plait/idempotency_key"
 # Models take tools whose names have up to 64 characters, and the longest suffix has 7.
 _MAX_NAME_LENGTH = 57
 _MAX_FAULTS_SHOWN = 5
@@ -57,13 +53,14 @@ class Answers(InSession):
 class Result(RunReply):
     """How a run ended, or what it waits for."""
 
+    status: Literal["completed", "paused", "failed", "cancelled", "blocked", "waiting", "running"]  # type: ignore[assignment]
     session_id: str
 
 
 class _Tool(NamedTuple):
     description: str
     arguments: type[Body]
-    call: Callable[[Any, Progress], Awaitable[RunResult]]
+    call: Callable[..., Awaitable[RunResult]]
     is_read_only: bool = False
 
 
@@ -78,22 +75,23 @@ class AgentTools:
             name: _Tool(
                 agent.description or f"Send a message to the agent {agent.name}.", Message, self._run
             ),
-            f"{name}_answer": _Tool(
-                f"Answer the interrupts of a paused run of {name}, which then goes on. They are questions for "
-                "the user: give the user's answers, and make up none.",
-                Answers,
-                self._answer,
-            ),
             f"{name}_result": _Tool(
                 f"Get the result of a session's latest run of {name}, and wait for it if it is running.",
                 InSession,
-                self._result,
+                Call.result,
                 is_read_only=True,
             ),
             f"{name}_cancel": _Tool(
-                f"Stop a session's running, paused or waiting run of {name}.", InSession, self._cancel
+                f"Stop a session's running, paused or waiting run of {name}.", InSession, Call.cancel
             ),
         }
+        if api.options.agents_may_answer:
+            self._tools[f"{name}_answer"] = _Tool(
+                f"Answer the interrupts of a paused run of {name}, which then goes on. They are questions for "
+                "the user: give the user's answers, and make up none.",
+                Answers,
+                Call.answer,
+            )
 
     def server(self) -> Server[Any]:
         return Server(self._name, version=__version__, on_list_tools=self._list, on_call_tool=self._call)
@@ -114,25 +112,37 @@ class AgentTools:
 
     async def _call(
         self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
+    ) -> types.CallToolResult | types.InputRequiredResult:
         if (tool := self._tools.get(params.name)) is None:
             name = params.name[:100]
             raise MCPError(types.INVALID_PARAMS, f"There is no tool {name!r}. {suggest(name, self._tools)}")
+        key = (ctx.meta or {}).get(_IDEMPOTENCY_KEY)
+        call = Call(self._api, self._user_id, self._person, Progress(ctx.session.report_progress), key)
+        elicitation = Elicitation(call, ctx)
         try:
-            arguments = _parsed(tool.arguments, params.arguments or {})
-            return self._reply(await tool.call(arguments, Progress(ctx.session.report_progress)))
+            if params.request_state is None:
+                arguments = _parsed(tool.arguments, params.arguments or {})
+                ending = await elicitation.ask(await tool.call(call, **dict(arguments)))
+            else:
+                ending = await elicitation.resume(params.request_state, params.input_responses or {})
+            return self._reply(ending) if isinstance(ending, RunResult) else ending
+        except StillRunning as running:
+            facts = {"status": "running", "session_id": running.session_id}
+            return _result(
+                f"The run goes on. Don't send the message again: call {self._name}_result to wait for it.",
+                RunReply.queued().model_dump(exclude_unset=True) | facts,
+            )
         except PlaitError as error:
             # As a result and not as the protocol's error, so that the model reads it and can mend its call.
             return types.CallToolResult(
                 content=[types.TextContent(text=classify(error)[1].detail)], is_error=True
             )
 
-    async def _run(self, arguments: Message, progress: Progress) -> RunResult:
-        session_id = arguments.session_id or new_id()
+    async def _run(self, call: Call, message: str, session_id: str) -> RunResult:
         try:
-            return await self._submit(session_id, as_content(arguments.message), progress)
+            return await call.run(message, session_id)
         except (ResumeError, SessionBusy) as error:
-            pending = await self._api.app.inbox(self._user_id, session_id).look()
+            pending = await self._api.app.inbox(self._user_id, session_id).look() if session_id else None
             if not (pending and pending.is_busy):
                 raise
             raise InvalidArgument(
@@ -140,65 +150,36 @@ class AgentTools:
                 f"for, and {self._name}_cancel stops it."
             ) from error
 
-    async def _answer(self, arguments: Answers, progress: Progress) -> RunResult:
-        return await self._submit(arguments.session_id, answer(arguments.answers, by=self._person), progress)
-
-    async def _cancel(self, arguments: InSession, progress: Progress) -> RunResult:
-        await self._api.dispatcher.cancel(self._user_id, arguments.session_id)
-        return await self._result(arguments, progress)
-
-    async def _result(self, arguments: InSession, progress: Progress) -> RunResult:
-        async with self._api.follow(self._user_id, arguments.session_id) as follower:
-            session = await self._api.session(self._user_id, arguments.session_id)
-            if session.status in ("new", "forked"):
-                raise InvalidArgument(f"Session {session.id!r} has had no run. Begin one with {self._name}.")
-            if session.status in ("paused", "waiting"):
-                end = Event(invocation_id=session.invocation_id, outcome=session.status)
-                return result_of(end, session.id, session, {})
-            has_ended = session.status not in ("running", "stalled")
-            after = session.event_count - 1 if has_ended else session.event_count
-            return await _followed(session.id, follower, Receipt(after), progress)
-
-    async def _submit(self, session_id: str, message: Content, progress: Progress) -> RunResult:
-        submission = Submission(user_id=self._user_id, session_id=session_id, message=message)
-        async with self._api.follow(self._user_id, session_id) as follower:
-            ticket = await self._api.dispatcher.submit(submission)
-            return await _followed(session_id, follower, ticket, progress)
-
     def _reply(self, run: RunResult) -> types.CallToolResult:
-        """The result as data, and as text for a client that shows its model nothing else."""
         facts = {"session_id": run.session_id}
         if run.status == "stalled":
             raise PlaitError(
                 f"This server is stopping. The run is saved: call {self._name}_result with {as_text(facts)} later."
             )
-        data = RunReply.of(run).model_dump(exclude_unset=True) | facts
+        who_answers = (
+            f"Ask the user, and send the answers with {self._name}_answer."
+            if self._api.options.agents_may_answer
+            else f"{FOR_A_PERSON} Tell the user, and call {self._name}_result when they ask you to go on."
+        )
         texts = {
-            "paused": f"The run is paused. Ask the user, and send the answers with {self._name}_answer.",
+            "paused": f"The run is paused. {who_answers}",
             "waiting": f"The run waits for a time or a signal. Call {self._name}_result later.",
             "cancelled": "The run was cancelled.",
             "failed": f"The run failed: {run.error}",
         }
-        rest = {key: value for key, value in data.items() if value and key not in ("text", "usage", "error")}
-        blocks = jsonable(texts.get(run.status, run.text)), as_text(rest)
-        return types.CallToolResult(
-            content=[types.TextContent(text=text) for text in blocks if text],
-            structured_content=data,
-            is_error=run.status in ("failed", "blocked"),
+        return _result(
+            texts.get(run.status, run.text), RunReply.of(run).model_dump(exclude_unset=True) | facts
         )
 
 
-async def _followed(session_id: str, follower: Follower, ticket: Ticket, progress: Progress) -> RunResult:
-    error = None
-    # A client that loses its connection needs the id to get the result.
-    async with (
-        progress.beginning_with(f"Session {session_id}"),
-        aclosing(follower.run(await ticket.began())) as events,
-    ):
-        async for event in events:
-            await progress.tell_of(event)
-            error = failure(event)
-    return replace(follower.result, error=error or follower.result.error)
+def _result(text: str, data: dict[str, Any]) -> types.CallToolResult:
+    """The result as data, and as text for a client that shows its model nothing else."""
+    rest = {key: value for key, value in data.items() if value and key not in ("text", "usage", "error")}
+    return types.CallToolResult(
+        content=[types.TextContent(text=block) for block in (jsonable(text), as_text(rest)) if block],
+        structured_content=data,
+        is_error=data["status"] in ("failed", "blocked"),
+    )
 
 
 def _parsed(kind: type[Body], arguments: dict[str, Any]) -> Body:

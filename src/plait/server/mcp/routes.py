@@ -1,16 +1,11 @@
-"""MCP over HTTP, and over standard input and output."""
+"""MCP over HTTP."""
 
-import sys
-from contextlib import redirect_stdout
-
-from fastapi import APIRouter, FastAPI, Request, Response
-from mcp.server.stdio import stdio_server
+from fastapi import APIRouter, Request, Response
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Receive, Scope, Send
 
-from plait.runners import Caller
 from plait.server.access import CallerAccess, PathId
-from plait.server.backend import Api, Backend
+from plait.server.backend import Api
 from plait.server.json_rpc import end_refused_stream_with_error
 from plait.server.mcp.tools import AgentTools
 from plait.server.streams import ALSO_STREAMS
@@ -41,15 +36,3 @@ class _Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._manager.run():
             await self._manager.handle_request(scope, receive, send)
-
-
-async def serve_stdio(app: FastAPI, user_id: str) -> None:
-    """Serve an app from `create_app` to the program that started this one, as `user_id`, until its input ends."""
-    api: Backend = app.state.plait
-    server = AgentTools(api, user_id, Caller(user_id)).server()
-    await api.check_database()
-    async with stdio_server() as (incoming, outgoing):
-        # What a node prints would otherwise wait in a buffer, and reach the client as this process exits.
-        with redirect_stdout(sys.stderr):
-            async with app.router.lifespan_context(app):
-                await server.run(incoming, outgoing, server.create_initialization_options())
