@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from plait.memory import checks, edits
 from plait.memory.backends.base import Connection
 from plait.memory.engine import Engine
+from plait.memory.results import Origin, timestamp
 from plait.memory.scope import Caller, View
 from plait.memory.tables import activity, entries
 from plait.memory.tables.entries import Record, Vector
@@ -21,8 +22,11 @@ Gist = Callable[[str], object]
 
 
 class Note(TypedDict):
+    """`is_newer` tells that someone else wrote it after the message was sent, as while a turn was paused."""
+
     id: str
     text: str
+    is_newer: NotRequired[bool]
 
 
 class Fact(TypedDict):
@@ -33,11 +37,22 @@ class Fact(TypedDict):
     note: Note | None
 
 
-def similar_notes(engine: Engine, caller: Caller, namespace: str, message: str) -> list[Note]:
+def similar_notes(engine: Engine, caller: Caller, namespace: str, message: str, sent_at: float) -> list[Note]:
     """The notes that a fact from this message may replace: the user's own, in exactly this namespace."""
-    found = engine.searcher.search(View(caller.user, (namespace,), exact=True), message, _SEARCHED, [])
-    notes = (record for record, _ in found if _is_note(record))
-    return [Note(id=record.id, text=record.content) for record in notes][:MAX_NOTES]
+    sent, turn = timestamp(sent_at), _turn(caller.origin)
+    return [
+        Note(id=old.id, text=old.content, is_newer=old.updated_at > sent and _turn(old.origin) != turn)
+        for old in _similar(engine, caller, namespace, message)
+    ]
+
+
+def _similar(engine: Engine, caller: Caller, namespace: str, text: str) -> list[Record]:
+    found = engine.searcher.search(View(caller.user, (namespace,), exact=True), text, _SEARCHED, [])
+    return [record for record, _ in found if _is_note(record)][:MAX_NOTES]
+
+
+def _turn(origin: Origin | None) -> tuple[str, ...] | None:
+    return (origin["app_name"], origin["session_id"], origin["invocation_id"]) if origin else None
 
 
 def store_facts(
@@ -56,7 +71,7 @@ def store_facts(
     ]
     vectors = engine.embed([record.text for record in records])
     # The model was shown only a few notes, and a fact may repeat another.
-    alike = [note["id"] for fact in facts for note in similar_notes(engine, caller, namespace, fact["text"])]
+    alike = [old.id for fact in facts for old in _similar(engine, caller, namespace, fact["text"])]
     alike += (fact["note"]["id"] for fact in facts if fact["note"])
     gist = cache(gist)
 

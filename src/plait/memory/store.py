@@ -79,10 +79,12 @@ class AgentMemory(MemoryMethods):
         )
         return [record.entry() for record, _ in found]
 
-    async def _similar_notes(self, message: str, namespace: str | None) -> list[learned.Note]:
+    async def _similar_notes(self, message: str, sent_at: float, namespace: str | None) -> list[learned.Note]:
         """The notes that a fact learned from this message may replace."""
         where, text = self._fixed.destination(namespace), checks.query(message)
-        return await self._engine.call(lambda: learned.similar_notes(self._engine, self._fixed, where, text))
+        return await self._engine.call(
+            lambda: learned.similar_notes(self._engine, self._fixed, where, text, sent_at)
+        )
 
     async def _store_facts(
         self, facts: list[learned.Fact], namespace: str | None, gist: learned.Gist

@@ -253,6 +253,19 @@ async def test_middleware_can_pause_learning_which_goes_on_after_the_answer(stor
     assert [message.get_text() for message in (await app.state())["messages"]] == [SAID, "Noted."]
 
 
+async def test_turn_that_was_paused_does_not_undo_a_later_correction(store):
+    def book():
+        return interrupt("Book it?")
+
+    model = ScriptedModel([tool_call("book"), "Booked."])
+    app = App(learner(always(facts(replaces=1)), model=model, tools=[book]), memory=store)
+    [question] = (await app.send(SAID)).questions
+    await store.for_agent("a", "u").add("The user lives in Porto.")
+    [[reason]] = reports(await app.answer(question, {}), "dropped")
+    assert "newer than the message" in reason
+    assert await contents(store) == ["The user lives in Porto."]
+
+
 async def test_agent_that_hands_over_learns_after_the_others_reply(store):
     other = LlmAgent("b", model=always("Hello from b."))
     teacher = ScriptedModel(lambda request: facts() if other.model.requests else "too early")

@@ -51,6 +51,8 @@ def _checked(proposal: Proposal, said: str, notes: Sequence[Note]) -> Fact:
     for first, last in wording.clauses(fact):
         _check_sense(fact[first:last], fact, context)
     same = next((note for note in notes if wording.gist(note["text"]) == wording.gist(fact)), None)
+    if replaced and replaced.get("is_newer") and not same:
+        raise _Dropped("The note that it replaces is newer than the message.")
     return Fact(text=same["text"] if same else text, quote=_trimmed(quote, fact), note=same or replaced)
 
 

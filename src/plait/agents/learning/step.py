@@ -1,6 +1,7 @@
 """The step that learns from a turn's message, once the reply is out."""
 
 import logging
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -100,21 +101,23 @@ class _Read(Step[list[Any]]):
         return [self.scope.actor.agent_id, self._namespace]
 
     async def act(self, *args: Any) -> list[Any]:
-        if not (message := (await _said_to(self.scope))[:MAX_MESSAGE].strip()):
+        opening = await _opening_event(self.scope.run)
+        if not (message := _said_to(self.scope, opening)[:MAX_MESSAGE].strip()):
             return ["", []]
         # A model call that the budget refuses would fail the turn, whose answer is already there.
         self.scope.run.budget.check()
-        return [message, await direct_memory(self.scope)._similar_notes(message, self._namespace)]
+        sent_at = opening.timestamp if opening else time.time()
+        return [message, await direct_memory(self.scope)._similar_notes(message, sent_at, self._namespace)]
 
 
-async def _said_to(scope: Scope) -> str:
+def _said_to(scope: Scope, opening: Event | None) -> str:
     """The text that a person sent in this turn, as far as the agent at `scope` was given it."""
     state = scope.state.current()
     if (given := state.get(STATE_KEY_USER_INPUT)) is None:
         messages = state.get(STATE_KEY_MESSAGES) or ()
         start = history.turn_start(messages)
         given = "" if start is None else history.input_text(messages[start])
-    sent = await _turn_message(scope.run)
+    sent = history.input_text(opening.content).strip() if opening and opening.content else ""
     # A graph may keep the message from an agent, or redact it. That agent must not learn from it.
     texts = [sent] if sent and isinstance(given, str) and sent in given else []
     if scope.actor.shares_history:
@@ -122,12 +125,13 @@ async def _said_to(scope: Scope) -> str:
     return "\n".join(texts)
 
 
-async def _turn_message(run: Run) -> str:
-    """The text that began the turn, from its event. Nodes can put any text in the state's copy."""
+async def _opening_event(run: Run) -> Event | None:
+    """The event of the person's message that began the turn. Nodes can put any text in the state's copy."""
     head, writer = run.head, run.writer
     if not head.message_seq or head.invocation_id.startswith(INVOCATION_PREFIX):
-        return ""
+        return None
     await writer.commit()
     (stored,) = map(unpack, await writer.storage.events(run.key, head.message_seq - 1, 1))
     await writer.fetch([stored])
-    return history.input_text(writer.codec.decode(stored).content).strip()
+    event: Event = writer.codec.decode(stored)
+    return event
