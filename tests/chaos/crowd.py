@@ -91,13 +91,14 @@ class Customer:
                 return
 
     async def _until_called(self, order, name):
-        notes, since = self._book.of_user[self._user], time.time()
+        notes, began = self._book.of_user[self._user], time.time()
         for look in itertools.count(1):
             self._book.read()
             if any((note.order, note.name) == (order, name) for note in notes):
                 return
             if look % 100 == 0:
                 await self._check_for_failure()
+            since = max([began, *(note.at for note in notes if note.name)])
             assert time.time() - since < PATIENCE_SECONDS, f"stuck before {name!r} of order {order}"
             await asyncio.sleep(0.2)
 
