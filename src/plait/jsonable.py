@@ -64,6 +64,14 @@ def exact_json(value: Any) -> Any:
         raise ValueError("it contains itself, or is nested too deeply") from None
 
 
+def full_json(value: Any) -> Any:
+    """As `jsonable`, but objects keep their fields that are `None`, so that their classes can read them again."""
+    try:
+        return jsonable(exact_json(value))
+    except ValueError:
+        return jsonable(value)
+
+
 def _with_plain_keys(value: Any) -> Any:
     """Pydantic takes a lone surrogate in a text, but not in a key."""
     if isinstance(value, dict):

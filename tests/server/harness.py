@@ -10,6 +10,7 @@ import uvicorn
 from fastapi import Request
 from pydantic import BaseModel
 
+from plait.events import new_id
 from plait.graph import State, interrupt
 from plait.runners import Caller, Runner
 from plait.server import OPERATOR, create_app
@@ -137,9 +138,9 @@ async def operations(client, root=""):
 
 
 def thread(content, **more):
-    """The body of an AG-UI request."""
+    """The body of an AG-UI request, with a run id of its own."""
     message = {"id": "m", "role": "user", "content": content}
-    return {"threadId": "s", "runId": "r", "messages": [message], "tools": [], "context": []} | more
+    return {"threadId": "s", "runId": new_id(), "messages": [message], "tools": [], "context": []} | more
 
 
 async def echo(state):

@@ -109,7 +109,7 @@ async def test_an_interrupt_is_answered_once(chat):
     yes = entry(paused, "resolved", payload={"ok": True})
     done = await send(resume=yes)
     assert (said(done), done["interrupts"]) == ([("user", "Refund me"), ("assistant", "Refunded 40.")], [])
-    assert "answered already" in (await send(resume=yes))["events"][-1]["message"]
+    assert "answered already" in (await send(resume=yes))["error"]
     assert paid == [40]
 
 

@@ -10,12 +10,14 @@ from plait.errors import InvalidArgument
 from plait.evals import Recording, replay
 from plait.graph import GraphAgent, StateGraph, interrupt
 from plait.memory import MemoryStore
+from plait.middleware import Blocked, Middleware
 from plait.server import FrontEnd
 from plait.sessions import SqlSessionService
 from plait.testing import ScriptedModel, tool_call
 from plait.workers import TemporalConfig, Worker
-from tests.server.harness import Gate, Refund, S, assert_refused, echo, refunds, thread
+from tests.server.harness import Gate, Refund, S, Verdict, assert_refused, echo, refunds, thread
 from tests.support.graphs import chain, side_by_side, texts
+from tests.support.waiting import until
 
 ROUTE = "/v1/users/u/ag-ui"
 ALL = FrontEnd(tools=True, context=True, writable_state=["draft"])
@@ -111,7 +113,7 @@ async def test_a_client_that_reuses_one_id_for_other_messages_gets_a_turn_for_ea
     model = ScriptedModel(lambda request: "Ok.")
     client = await serve(LlmAgent("desk", model=model))
     for message in "yes", "no", "yes":
-        await ending(client, thread(message))
+        await ending(client, thread(message, runId="r"))
     assert texts(model.requests[-1])[::2] == ["yes", "no", "yes"]
 
 
@@ -119,6 +121,108 @@ async def test_a_request_with_the_same_idempotency_key_is_no_wish_to_regenerate(
     client = await serve(desk(["One.", "Two."]))
     for _ in range(2):
         assert (await ending(client, thread("hi"), headers={"Idempotency-Key": "k"}))["result"] == "One."
+
+
+async def test_a_retry_of_a_message_or_an_answer_runs_nothing_and_gets_the_first_reply(serve):
+    paid, model = [], ScriptedModel(["One.", "Two."])
+    client, body = await serve(LlmAgent("desk", model=model)), thread("hi")
+    assert [(await ending(client, body))["result"] for _ in range(2)] == ["One.", "One."]
+    assert len(model.requests) == 1
+
+    client, body = await serve(refunds(paid)), thread("hi")
+    first, second = await asyncio.gather(ending(client, body), ending(client, body))
+    assert first == second
+    resume = [
+        {
+            "interruptId": first["outcome"]["interrupts"][0]["id"],
+            "status": "resolved",
+            "payload": {"ok": True},
+        }
+    ]
+    body = thread("hi", resume=resume)
+    assert [(await ending(client, body))["result"] for _ in range(2)] == ["Refunded 40."] * 2
+    assert paid == [40]
+
+
+async def test_a_retry_picks_up_the_run_whose_stream_broke(serve):
+    gate, body = Gate(), thread("hi")
+    client = await serve(gate.graph)
+    async with client.following("POST", ROUTE, json=body):
+        await gate.reached.wait()
+    await until(lambda: not client.api.state.plait.followers)
+    async with client.following("POST", ROUTE, json=body) as stream:
+        gate.opened.set()
+        assert [frame async for frame in stream][-1].data["result"] == "You said hi"
+    assert gate.calls == ["first", "wait"]
+
+
+async def test_a_wrong_answer_is_a_run_error_and_a_second_answer_a_conflict(serve):
+    def resume(id, ok):
+        return thread("hi", resume=[{"interruptId": id, "status": "resolved", "payload": {"ok": ok}}])
+
+    async def ask(state):
+        interrupt("Sure?", response_schema=Verdict)
+
+    client = await serve(chain(ask))
+    [question] = (await ending(client, thread("hi")))["outcome"]["interrupts"]
+    for wrong in resume("other", True), resume(question["id"], "maybe"):
+        assert (await ending(client, wrong))["type"] == "RUN_ERROR"
+    await ending(client, resume(question["id"], True))
+    again = await client.post(ROUTE, json=resume(question["id"], False))
+    assert_refused(again, 409, "conflict", "answered already")
+
+
+async def test_the_next_message_gets_the_interrupts_of_a_run_that_paused_after_a_wait(serve):
+    async def ask(state, ctx):
+        await ctx.wait_for("paid")
+        interrupt("Ship it?")
+
+    client = await serve(chain(ask))
+    await ending(client, thread("hi"))
+    await client.post(f"{S}/signals/paid")
+    before = await client.reaches("paused")
+    _, refused, finished = await client.streamed("POST", ROUTE, json=thread("Hello?"))
+    assert (refused.data["name"], finished.data["outcome"]["interrupts"][0]["message"]) == (
+        "refused",
+        "Ship it?",
+    )
+    assert await client.read(S) == before
+    assert_refused(await client.post(ROUTE, json=thread("Hello?")), 409, "conflict", "waits for")
+
+
+async def test_a_turn_begun_elsewhere_refuses_a_message_and_gives_its_interrupts_when_asked(serve):
+    client = await serve(refunds())
+    [question] = (await client.say()).json()["interrupts"]
+    assert_refused(await client.post(ROUTE, json=thread("Hello?")), 409, "conflict", "waits for")
+    [shown] = (await ending(client, thread("", messages=[])))["outcome"]["interrupts"]
+    assert shown["id"] == question["id"]
+
+
+async def test_a_blocked_message_that_came_with_a_cancel_leaves_the_page_its_interrupt(serve):
+    class Guard(Middleware):
+        async def on_input(self, ctx, message):
+            if message.get_text() == "casino":
+                raise Blocked("Not here.")
+            return message
+
+    client = await serve(refunds(), runner_options={"middleware": [Guard()]})
+    asked = (await ending(client, thread("hi")))["outcome"]["interrupts"]
+    body = thread("casino", resume=[{"interruptId": asked[0]["id"], "status": "cancelled"}])
+    *_, blocked, finished = await client.streamed("POST", ROUTE, json=body)
+    assert (blocked.data["name"], finished.data["outcome"]["interrupts"]) == ("blocked", asked)
+
+
+async def test_a_key_that_only_the_first_reply_set_leaves_the_page_on_regenerate(serve):
+    updates = [{"amount": 40}, {}]
+
+    async def quote(state):
+        return updates.pop(0)
+
+    client = await serve(chain(quote, schema=Refund), front_end=FrontEnd(writable_state=["amount"]))
+    await ending(client, thread("hi"))
+    frames = await client.streamed("POST", ROUTE, json=thread("hi", state={"amount": 40}))
+    deltas = [it.data["delta"] for it in frames if it.data["type"] == "STATE_DELTA"]
+    assert deltas == [[{"op": "remove", "path": "/amount"}]]
 
 
 async def test_a_run_whose_client_is_still_there_is_not_replaced(serve):
@@ -203,6 +307,7 @@ async def test_tools_context_state_and_regenerate_reach_a_temporal_worker(serve,
     )
     async with Worker(client.runner, config):
         assert (await ending(client, body))["result"] == "One."
+        body["runId"] = "again"
         [call_id] = (await ending(client, body))["outcome"]["pendingToolCallIds"]
         body["messages"].append({"id": "r", "role": "tool", "toolCallId": call_id, "content": "blue"})
         assert (await ending(client, body))["result"] == "Two."

@@ -20,7 +20,7 @@ from plait.testing import ScriptedModel, tool_call
 from plait.tools import FunctionTool
 from plait.types import Content, Part
 from tests.server import scenario
-from tests.server.harness import Gate, S
+from tests.server.harness import Client, Gate, S
 from tests.server.test_ag_ui import FOLDER, ROUTE, of_type, said
 from tests.support.graphs import chain, texts
 from tests.support.requirements import require_npm_packages
@@ -102,6 +102,37 @@ async def test_a_run_streams_pauses_survives_a_kill_and_pays_once(node, tmp_path
         return (await do(decide=[scenario.APPROVAL]))["result"]
 
     await scenario.survives_a_kill(tmp_path, ask, reply)
+
+
+def slow_mailer(log):
+    async def address(state):
+        log.add("began")
+        await until(lambda: "killed" in log.lines)
+
+    def email(to: str):
+        """Send a mail."""
+        log.add(to)
+
+    model = ScriptedModel(lambda request: "Sent." if results(request) else tool_call("email", to="ada"))
+    graph = StateGraph().add_node("address", address).set_entry_point("address").add_edge("address", "desk")
+    return graph.add_llm_node("desk", model, tools=[FunctionTool(email, require_approval=True)])
+
+
+async def test_a_page_gets_the_approval_that_its_run_asked_for_after_a_kill(node, tmp_path):
+    with scenario.KillableServer(tmp_path, slow_mailer) as server:
+        await server.start()
+        do = open_page(node, server.url)
+        broken = asyncio.create_task(do("Mail her", fails=True))
+        await until(lambda: server.effects.lines)
+        server.kill()
+        await broken
+        server.effects.add("killed")
+        await server.start()
+        async with Client(server.url, headers={"Authorization": "Bearer t"}) as client:
+            await client.reaches("paused")
+        assert [each["reason"] for each in (await do("Hello?"))["interrupts"]] == ["tool_call"]
+        assert (await do(decide=[{"approved": True}]))["result"] == "Sent."
+        assert server.effects.lines.count("ada") == 1
 
 
 class Board(State):

@@ -62,6 +62,7 @@ async def find_turn_start(storage: Storage, key: SessionKey, message_id: str) ->
 def note_turn(writer: SessionWriter, given: FrontEndInput) -> None:
     """Store what the rest of the turn needs of `given`. Call this just after the turn's first checkpoint."""
     head = writer.head
+    head.from_front_end = True
     start = TurnStart(given.fingerprint, head.message_seq, head.checkpoints, head.graph_version, head.renames)
     writer.put(_MESSAGES + digest(given.message_id), pack(start._asdict()))
     if given.tools or given.context:

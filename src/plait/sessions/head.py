@@ -118,6 +118,8 @@ class Head:
     model_calls: int = 0
     # Whether the turn has begun a step that must not happen twice, so that it can't be regenerated.
     has_acted: bool = False
+    # Whether the turn's message came from an AG-UI front end.
+    from_front_end: bool = False
     # Each `OpenInterrupt` as JSON, by its id.
     questions: dict[str, str] = field(default_factory=dict)
     # The paths of the interrupts that were answered since the last pause.
@@ -158,7 +160,7 @@ class Head:
         self.invocation_id, self.nonce, self.message_seq = invocation_id or new_id(), new_id(), 0
         self.tokens, self.model_calls, self.questions, self.answered, self.error = {}, 0, {}, [], None
         self.turn_format, self.takeovers, self.dollars, self.recorded = FORMAT, 0, 0.0, False
-        self.has_acted = False
+        self.has_acted = self.from_front_end = False
 
     def dump(self) -> bytes:
         return pack(self)

@@ -76,7 +76,7 @@ class Translator:
         return bool(event.outcome) and text in (self._last_text, self._last_texts.get(event.author))
 
     def end(self, reply: RunResult, interrupts: list[OpenInterrupt]) -> Events:
-        """`interrupts` are the session's open ones, if the run has paused."""
+        """`interrupts` are the session's open ones, if the run has paused or was blocked."""
         result = RunReply.of(reply)
         if self._reasoning:
             yield from self._reasoning.close()
@@ -89,6 +89,9 @@ class Translator:
                 it for index, it in enumerate(self._thread.resent.messages) if index not in self._replaced
             ]
             yield _Snapshot(messages=[*kept, *self._messages])
+        if result.status == "blocked":
+            # The protocol has no outcome for a blocked turn.
+            yield core.CustomEvent(name="blocked", value=result.text)
         if result.status == "failed":
             yield core.RunErrorEvent(message=result.error or "The run failed.", code="failed")
         elif result.status == "paused" and interrupts:
@@ -98,10 +101,9 @@ class Translator:
             yield from self.deferred("waiting", result.model_dump(include={"waits", "wake_at"}))
         elif result.status == "cancelled":
             yield self.finished(core.RunFinishedCancelledOutcome())
+        elif asked := [each for each in interrupts if not each.for_front_end]:
+            yield from self.paused(asked)
         else:
-            # The protocol has no outcome for a blocked turn.
-            if result.status == "blocked":
-                yield core.CustomEvent(name="blocked", value=result.text)
             yield self.finished(core.RunFinishedSuccessOutcome(), result=result.text)
 
     def paused(self, interrupts: list[OpenInterrupt]) -> Events:

@@ -13,24 +13,36 @@ from plait.runtime.following import Follower
 from plait.runtime.inbox import Inbox
 from plait.runtime.request import Submission
 from plait.server.access import CallerAccess, PathId
+from plait.server.ag_ui.delivery import note_left, note_shown
 from plait.server.ag_ui.events import Translator
 from plait.server.ag_ui.interrupts import answers_in, cancelled_ids, tool_results
 from plait.server.ag_ui.state import SharedState
-from plait.server.ag_ui.stopping import note_left
-from plait.server.ag_ui.submissions import has_new_message, message_submission, open_interrupts
+from plait.server.ag_ui.submissions import (
+    has_new_message,
+    lacks_interrupts,
+    message_submission,
+    open_interrupts,
+    retry_key,
+)
 from plait.server.ag_ui.thread import RunAgentInput, Thread
 from plait.server.backend import Api, Backend, Follow
+from plait.server.outcomes import find_outcome
 from plait.server.permits import permit_of
 from plait.server.problems import Problem, classify
 from plait.server.runs import IdempotencyKey
 from plait.server.streams import ALSO_STREAMS, EventStream, frame
 from plait.server.tickets import StillQueued, submit
-from plait.sessions.head import Head
+from plait.sessions.head import Head, OpenInterrupt
+from plait.storage.base import SessionKey
 from plait.workers.dispatch import Receipt, Ticket
 
 router = APIRouter(tags=["ag-ui"])
 
 Frames = AsyncGenerator[str, None]
+
+_ANSWER_FIRST = (
+    "The message was not run, since the thread is paused. Answer its interrupts, and send it again."
+)
 
 
 @router.post("/users/{user}/ag-ui", response_model=None, responses=ALSO_STREAMS)
@@ -52,12 +64,16 @@ async def run_ag_ui(
     interrupts, edits = open_interrupts(pending), await state.edits(pending.head if pending else Head())
     given = {call.tool_call_id for call, _ in tool_results(thread, interrupts)}
     reply = _Reply(api, inbox, Translator(thread, api.options.front_end, given), state)
+    if idempotency_key is None:
+        idempotency_key = await retry_key(inbox, thread)
     if (after := await inbox.receipt(idempotency_key)) is not None:
         return EventStream(reply.run(await follow(user, thread.id), Receipt(after)))
 
     answers, cancels = answers_in(thread, interrupts), bool(cancelled_ids(thread, interrupts))
     if answers:
         submission = Submission(user_id=user, session_id=thread.id, message=answer(answers, by=by))
+    elif await lacks_interrupts(api, thread, pending):
+        return EventStream(reply.nothing_to_run(refuses_message=thread.last_message is not None))
     elif thread.resume and not await has_new_message(api, inbox.key, thread, pending):
         if cancels:
             await api.dispatcher.cancel(user, thread.id)
@@ -70,10 +86,17 @@ async def run_ag_ui(
     try:
         ticket = await submit(api, replace(submission, idempotency_key=idempotency_key))
     except ResumeError as error:
-        if not answers or isinstance(error, NotAnApprover):
+        closed = [id for id in answers if id not in interrupts]
+        if not answers or isinstance(error, NotAnApprover) or await _was_answered(api, inbox.key, closed):
             raise
         return EventStream(reply.refusal(error))
     return EventStream(reply.run(follower, ticket))
+
+
+async def _was_answered(api: Backend, key: SessionKey, closed: list[str]) -> bool:
+    """Whether the first of these interrupts has had its answer. A second one is a conflict, and not a wrong answer."""
+    found = await find_outcome(api.sessions, key, closed[0]) if closed else None
+    return bool(found and found.outcome.status == "answered")
 
 
 class _Reply:
@@ -96,8 +119,10 @@ class _Reply:
                     if text := _encoded([*translator.translate(event), *await state.after(event)]):
                         yield text
             result = follower.result
-            still_open = open_interrupts(await self._inbox.look()) if result.interrupts else {}
-            ending = _encoded([*await state.changes(), *translator.end(result, [*still_open.values()])])
+            changes = await state.changes()
+            # A blocked message leaves a paused turn as it was.
+            still_open = await self._to_show() if result.interrupts or result.status == "blocked" else []
+            ending = _encoded([*changes, *translator.end(result, still_open)])
             unfinished = None
             yield ending
         except StillQueued:
@@ -108,16 +133,25 @@ class _Reply:
             if unfinished is not None:
                 await note_left(self._api, self._inbox.key, unfinished)
 
-    async def nothing_to_run(self) -> Frames:
-        """The request only cancelled. The session may have gone on to other interrupts meanwhile."""
-        translator, still_open = self._translator, [*open_interrupts(await self._inbox.look()).values()]
+    async def nothing_to_run(self, *, refuses_message: bool = False) -> Frames:
+        """Only the interrupts that are open, or else that the turn was cancelled."""
+        translator = self._translator
+        events = [translator.started(), *await self._state.changes()]
+        if refuses_message:
+            events.append(core.CustomEvent(name="refused", value=_ANSWER_FIRST))
+        still_open = await self._to_show()
         cancelled = [translator.finished(core.RunFinishedCancelledOutcome())]
-        ending = translator.paused(still_open) if still_open else cancelled
-        yield _encoded([translator.started(), *await self._state.changes(), *ending])
+        yield _encoded([*events, *(translator.paused(still_open) if still_open else cancelled)])
 
     async def refusal(self, error: PlaitError) -> Frames:
         """The specification has a wrong answer refused in the stream."""
         yield _encoded([self._translator.started()]) + _error_frame(classify(error)[1])
+
+    async def _to_show(self) -> list[OpenInterrupt]:
+        """The open interrupts, which count as shown from now on."""
+        if interrupts := open_interrupts(await self._inbox.look()):
+            await note_shown(self._api, self._inbox.key, interrupts)
+        return list(interrupts.values())
 
 
 def _error_frame(problem: Problem) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from ag_ui import core
 
 from plait.events import Event, ExecutionPhase, NodeExecutionMetadata
-from plait.jsonable import exact_json, jsonable
+from plait.jsonable import full_json
 from plait.server.backend import Backend
 from plait.server.guards import Resent
 from plait.sessions.blobs import Blobs, Tree
@@ -28,6 +28,8 @@ class SharedState:
         self._needs_snapshot = not isinstance(resent.state, dict | None)
         self._sent = [key for key in allowed.writable_state if key in self._client]
         self._trees: dict[str, Tree] = {}
+        # The shared keys that the session has had. A regenerated turn may take one away.
+        self._stored: set[str] = set()
         self._is_stale = False
 
     async def edits(self, head: Head) -> dict[str, Any]:
@@ -54,32 +56,32 @@ class SharedState:
         """The event that gives the client the session's values, if it lacks any."""
         if not (self._keys and (row := await self._api.app.storage.read(self._key))):
             return []
-        loaded = await self._load(Head.load(row.head), sorted(self._keys))
+        head = Head.load(row.head)
+        loaded = await self._load(head, sorted(self._keys))
+        gone = sorted((self._stored - head.state.keys()) & self._client.keys())
+        for key in gone:
+            del self._client[key]
+            self._trees.pop(key, None)
         changed = {key: value for key, value in loaded.items() if value != self._client.get(key, _ABSENT)}
         self._client |= changed
         if self._needs_snapshot:
             self._needs_snapshot = False
             return [core.StateSnapshotEvent(snapshot=changed)]
-        patch = [
-            {"op": "add", "path": f"/{key.replace('~', '~0').replace('/', '~1')}", "value": value}
-            for key, value in changed.items()
-        ]
+        patch = [{"op": "add", "path": _pointer(key), "value": value} for key, value in changed.items()]
+        patch += [{"op": "remove", "path": _pointer(key)} for key in gone]
         return [core.StateDeltaEvent.model_validate({"delta": patch})] if patch else []
 
     async def _load(self, head: Head, keys: list[str]) -> dict[str, Any]:
         """The values of those of `keys` that have changed since they were last loaded."""
         app, blobs = self._api.app, Blobs()
+        self._stored |= self._keys & head.state.keys()
         trees = {key: head.state[key] for key in keys if key in head.state}
         trees = {key: tree for key, tree in trees.items() if tree != self._trees.get(key, _ABSENT)}
         await blobs.fetch(app.storage, self._key, trees.values())
         self._trees |= trees
         codec = Codec(app.program.allowed, blobs, lenient=True)
-        return {key: _as_json(codec.decode(tree)) for key, tree in trees.items()}
+        return {key: full_json(codec.decode(tree)) for key, tree in trees.items()}
 
 
-def _as_json(value: Any) -> Any:
-    """With the fields that are `None`, since the client may send the value back."""
-    try:
-        return jsonable(exact_json(value))
-    except ValueError:
-        return jsonable(value)
+def _pointer(key: str) -> str:
+    return "/" + key.replace("~", "~0").replace("/", "~1")

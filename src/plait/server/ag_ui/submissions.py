@@ -6,10 +6,10 @@ from plait.agents.history import input_text
 from plait.errors import InvalidArgument
 from plait.events import USER
 from plait.runtime.front_end import FrontEndInput, find_turn_start
-from plait.runtime.inbox import Pending
+from plait.runtime.inbox import Inbox, Pending
 from plait.runtime.request import IfBusy, Submission
+from plait.server.ag_ui.delivery import was_left, were_shown
 from plait.server.ag_ui.interrupts import tool_results
-from plait.server.ag_ui.stopping import was_left
 from plait.server.ag_ui.thread import Thread, content_of, fingerprint
 from plait.server.backend import Backend
 from plait.sessions.head import OpenInterrupt
@@ -20,6 +20,36 @@ _PAGE = 100
 
 def open_interrupts(pending: Pending | None) -> dict[str, OpenInterrupt]:
     return {each.id: each for each in pending.head.open_interrupts() if not each.is_wait} if pending else {}
+
+
+async def retry_key(inbox: Inbox, thread: Thread) -> str | None:
+    """The idempotency key of a request that names none, so that its retry neither runs again nor regenerates."""
+    key, message = f"ag-ui {thread.request_digest()}", thread.last_message
+    if message and (after := await inbox.receipt(key)) is not None:
+        start = await find_turn_start(inbox.storage, inbox.key, message.id)
+        if start and start.message_seq > after + 1:
+            # The message's id has begun another turn since, so this client's ids don't tell requests apart.
+            return None
+    return key
+
+
+async def lacks_interrupts(api: Backend, thread: Thread, pending: Pending | None) -> bool:
+    """Whether the thread is paused on interrupts that its client asks for, or has had no way to learn of."""
+    interrupts = open_interrupts(pending)
+    if thread.resume or all(each.for_front_end for each in interrupts.values()):
+        return False
+    assert pending is not None
+    if pending.row.status == "running":
+        return False
+    if thread.last_message is None:
+        return True
+    key = pending.row.key
+    return (
+        pending.head.from_front_end
+        and thread.options.if_busy is None
+        and not await were_shown(api, key, interrupts)
+        and not await was_left(api, key, is_running=False)
+    )
 
 
 async def has_new_message(api: Backend, key: SessionKey, thread: Thread, pending: Pending | None) -> bool:

@@ -66,6 +66,10 @@ class Thread:
         message = self._message(core.UserMessage, len(messages) - 1)
         return message if message.content else None
 
+    def request_digest(self) -> str:
+        """The same for a request and its retry. With what is new in it, since some clients reuse a `runId`."""
+        return digest(to_json([self.run_id, self.resent.messages[-1:], self.resume]))
+
     @cached_property
     def _recent(self) -> dict[int, dict[str, Any]]:
         """By position, the messages since the last of the user's that has had a reply."""
