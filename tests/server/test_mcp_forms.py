@@ -1,12 +1,18 @@
 """An MCP client's user answers interrupts in forms, through the SDK's client."""
 
+import asyncio
+import time
+
+import mcp
 import pytest
-from mcp import MCPError, types
+from mcp import types
 from pydantic import BaseModel, Field
 
 from plait.agents import LlmAgent
 from plait.graph import interrupt
+from plait.server.mcp import calls
 from plait.server.mcp.elicitation import MAX_FORMS
+from plait.server.mcp.tools import AgentTools
 from plait.testing import ScriptedModel, tool_call
 from plait.tools import FunctionTool
 from tests.server import scenario
@@ -91,6 +97,25 @@ async def test_a_run_with_more_interrupts_than_a_call_may_ask_goes_on_in_the_nex
         assert (await client.call_tool("flow_result", IN_S)).content[0].text == "x" * (MAX_FORMS + 2)
 
 
+async def test_the_time_that_a_form_takes_counts_towards_the_calls_limit(serve, monkeypatch):
+    monkeypatch.setattr(calls, "WAIT_SECONDS", 3600)
+
+    async def ask(state):
+        interrupt("Sure?")
+        await asyncio.Event().wait()
+
+    async def slow_user(context, form):
+        monkeypatch.setattr(calls, "monotonic", lambda: time.monotonic() + 3600)
+        return types.ElicitResult(action="accept", content={"answer": "yes"})
+
+    # In this process, since HTTP has no way back to an older client.
+    server = AgentTools((await serve(chain(ask))).api.state.plait, "u", None).server()
+    async with mcp.Client(server, mode="legacy", elicitation_callback=slow_user) as client:
+        assert (await asyncio.wait_for(client.call_tool("flow", HI), 60)).structured_content[
+            "status"
+        ] == "running"
+
+
 async def test_no_form_is_shown_for_another_approver_or_where_it_cannot_come_back(serve):
     http, user = await serve(payouts(), identify=by_header, mcp=True), User()
     for message, mode in ("approve", "auto"), ("ask", "legacy"):
@@ -109,7 +134,7 @@ async def test_a_form_that_comes_back_twice_to_another_server_pays_once(serve, t
     [id] = asked.input_requests
     filled = {id: types.ElicitResult(action="accept", content=scenario.APPROVAL)}
     async with mcp_client(second.base_url, as_user("u"), elicitation_callback=User()) as client:
-        with pytest.raises(MCPError, match="requestState"):
+        with pytest.raises(mcp.MCPError, match="requestState"):
             await client.call_tool("flow", HI, input_responses=filled, request_state="junk")
         for _ in range(2):
             done = await client.call_tool(

@@ -65,12 +65,9 @@ def reloader(tmp_path):
 async def test_an_edit_is_served_and_a_broken_one_leaves_the_server_up(reloader):
     reloader.words.write_text("WORD = 'one'")
     written = reloader.words.stat().st_mtime
-    reloader.start("--a2a", "--mcp")
+    reloader.start()
     async with Client((await reloader.prints("Serving served"))[0]) as client:
         [question] = (await client.say("ask")).json()["interrupts"]
-        assert {"/v1/users/{user}/a2a", "/v1/users/{user}/mcp"} < (await client.read("/openapi.json"))[
-            "paths"
-        ].keys()
 
         # With the size and the second of the first version, whose bytecode Python would take.
         (draft := reloader.words.with_suffix(".draft")).write_text("WORD = 'two'")
@@ -93,7 +90,7 @@ async def test_an_edit_is_served_and_a_broken_one_leaves_the_server_up(reloader)
 
 async def test_a_file_that_is_broken_from_the_start_is_served_once_it_is_mended(reloader):
     reloader.words.write_text("raise SystemExit('a secret')")
-    reloader.start()
+    reloader.start("--a2a", "--mcp", "--agents-may-answer")
     async with Client((await reloader.prints("Waiting for a change"))[0]) as client:
         assert "agent.py could not be imported (words.py, line 1)" in reloader.output
         refused = await client.say()
@@ -101,6 +98,10 @@ async def test_a_file_that_is_broken_from_the_start_is_served_once_it_is_mended(
         reloader.words.write_text("WORD = 'mended'")
         await reloader.prints("Serving served")
         assert (await client.say()).json()["text"] == "mended"
+        assert (await client.read("/.well-known/agent-card.json"))["name"] == "served"
+        accept = {"Accept": "application/json, text/event-stream"}
+        listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+        assert "served_answer" in (await client.post("/v1/users/u/mcp", json=listing, headers=accept)).text
     assert reloader.has_children()
     reloader.process.kill()
     await until(lambda: not reloader.has_children())

@@ -37,7 +37,10 @@ _Work = Callable[[Callable[[], None]], None]
 
 _LOOK_MILLISECONDS = 100
 # A plain fork would keep the other children's pipes. Windows has no fork server.
-_PROCESSES = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+if sys.platform == "win32":
+    _PROCESSES = multiprocessing.get_context("spawn")
+else:
+    _PROCESSES = multiprocessing.get_context("forkserver")
 
 
 def serve_with_reloads(run: Run, target: str, host: str, port: int, *, is_protected: bool) -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from time import monotonic
 from typing import Any
 
 from plait.errors import InvalidArgument
@@ -39,6 +40,8 @@ class Call:
     person: Caller | None
     progress: Progress
     idempotency_key: str | None
+    # For the whole call, which follows the run again after each form.
+    deadline: float = field(default_factory=lambda: monotonic() + WAIT_SECONDS)
 
     async def run(self, message: str, session_id: str) -> RunResult:
         if (key := self.idempotency_key) is not None:
@@ -64,7 +67,7 @@ class Call:
                 return result_of(end, session.id, session, {})
             has_ended = session.status not in ("running", "stalled")
             after = session.event_count - 1 if has_ended else session.event_count
-            return await self._follow(session.id, follower, Receipt(after))
+            return await self._follow(session.id, follower, Receipt(after), has_ended=has_ended)
 
     async def _submit(self, session_id: str, message: Content, key: str | None = None) -> RunResult:
         submission = Submission(
@@ -73,14 +76,17 @@ class Call:
         async with self.api.follow(self.user_id, session_id) as follower:
             return await self._follow(session_id, follower, await self.api.dispatcher.submit(submission))
 
-    async def _follow(self, session_id: str, follower: Follower, ticket: Ticket) -> RunResult:
+    async def _follow(
+        self, session_id: str, follower: Follower, ticket: Ticket, *, has_ended: bool = False
+    ) -> RunResult:
         error = None
         # A client that loses its connection needs the id to get the result.
         async with self.progress.beginning_with(f"Session {session_id}"):
             # With no limit: until the run has begun, the session's result is that of the run before.
             after = await ticket.began()
+            left = None if has_ended else self.deadline - monotonic()
             try:
-                async with asyncio.timeout(WAIT_SECONDS), aclosing(follower.run(after)) as events:
+                async with asyncio.timeout(left), aclosing(follower.run(after)) as events:
                     async for event in events:
                         await self.progress.tell_of(event)
                         error = failure(event)

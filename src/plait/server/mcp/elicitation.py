@@ -29,7 +29,7 @@ class Elicitation:
         self._call, self._session = call, ctx.session
         self._returns_forms = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
         capabilities = ctx.session.client_capabilities
-        modes = capabilities and capabilities.elicitation
+        modes = capabilities.elicitation if capabilities else None
         # A client that names no mode has forms.
         has_forms = modes is not None and (modes.form is not None or modes.url is None)
         is_reachable = self._returns_forms or ctx.session.can_send_request

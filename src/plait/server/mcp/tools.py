@@ -20,26 +20,26 @@ from plait.server.mcp.calls import Call, StillRunning
 from plait.server.mcp.elicitation import Elicitation
 from plait.server.mcp.progress import Progress
 from plait.server.problems import classify
+from plait.types import explain
 
 # In a call's `_meta`, and not among its arguments, where a model would make one up.
 _IDEMPOTENCY_KEY = "plait/idempotency_key"
 # Models take tools whose names have up to 64 characters, and the longest suffix has 7.
 _MAX_NAME_LENGTH = 57
-_MAX_FAULTS_SHOWN = 5
 
 
-class Message(Body):
+class RunArguments(Body):
     message: Annotated[str, Field(min_length=1, description="What you want from the agent.")]
     session_id: Annotated[
         str, Field(description="From an earlier result, to go on with that conversation. Else leave it out.")
     ] = ""
 
 
-class InSession(Body):
+class SessionArguments(Body):
     session_id: Annotated[str, Field(description="From an earlier result.")]
 
 
-class Answers(InSession):
+class AnswerArguments(SessionArguments):
     answers: Annotated[
         dict[str, dict[str, Any]],
         Field(
@@ -73,23 +73,23 @@ class AgentTools:
         name = self._name = re.sub("[^A-Za-z0-9_-]", "_", agent.name)[:_MAX_NAME_LENGTH]
         self._tools = {
             name: _Tool(
-                agent.description or f"Send a message to the agent {agent.name}.", Message, self._run
+                agent.description or f"Send a message to the agent {agent.name}.", RunArguments, self._run
             ),
             f"{name}_result": _Tool(
                 f"Get the result of a session's latest run of {name}, and wait for it if it is running.",
-                InSession,
+                SessionArguments,
                 Call.result,
                 is_read_only=True,
             ),
             f"{name}_cancel": _Tool(
-                f"Stop a session's running, paused or waiting run of {name}.", InSession, Call.cancel
+                f"Stop a session's running, paused or waiting run of {name}.", SessionArguments, Call.cancel
             ),
         }
         if api.options.agents_may_answer:
             self._tools[f"{name}_answer"] = _Tool(
                 f"Answer the interrupts of a paused run of {name}, which then goes on. They are questions for "
                 "the user: give the user's answers, and make up none.",
-                Answers,
+                AnswerArguments,
                 Call.answer,
             )
 
@@ -116,7 +116,7 @@ class AgentTools:
         if (tool := self._tools.get(params.name)) is None:
             name = params.name[:100]
             raise MCPError(types.INVALID_PARAMS, f"There is no tool {name!r}. {suggest(name, self._tools)}")
-        key = (ctx.meta or {}).get(_IDEMPOTENCY_KEY)
+        key: Any = (ctx.meta or {}).get(_IDEMPOTENCY_KEY)
         call = Call(self._api, self._user_id, self._person, Progress(ctx.session.report_progress), key)
         elicitation = Elicitation(call, ctx)
         try:
@@ -187,8 +187,4 @@ def _parsed(kind: type[Body], arguments: dict[str, Any]) -> Body:
         # Models send null for an argument that they mean to leave out.
         return kind.model_validate({name: value for name, value in arguments.items() if value is not None})
     except ValidationError as error:
-        faults = [
-            f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']:.500}"
-            for fault in error.errors()[:_MAX_FAULTS_SHOWN]
-        ]
-        raise InvalidArgument(f"The arguments don't fit the tool. {'; '.join(faults)}") from None
+        raise InvalidArgument(f"The arguments don't fit the tool. {explain(error)}") from None
