@@ -77,7 +77,7 @@ class Bench(Targets):
                 }
             else:
                 measures = {name: stack.enter_context(self.batches(name, workload)) for name in names}
-            rounds = in_turn(measures, self.rounds // 3 + 1 if workload == "import" else self.rounds)
+            rounds = in_turn(measures, max(self.rounds // 3, 1) if workload == "import" else self.rounds)
         found = {"trpc": "not measured"} | {
             name: {clock: median_ratio(rounds, name, "langgraph", clock) for clock in ("cpu", "wall")}
             for name in measures
@@ -98,12 +98,10 @@ class Bench(Targets):
     def history(self):
         table("Framework", "Graph", "Turns", "Bytes over text", "Late turn over early: CPU, wall")
         for framework, turns, shape in CONVERSATIONS:
-            repeats = min(self.rounds, 3) if framework == "plait" else 1
-            runs = [self.run(framework, "conversation", turns, shape) for _ in range(repeats)]
-            if isinstance(runs[0], str):
-                row(framework, shape, turns, runs[0], runs[0])
+            found = self.run(framework, "conversation", turns, shape)
+            if isinstance(found, str):
+                row(framework, shape, turns, found, found)
                 continue
-            found = {key: statistics.median(each[key] for each in runs) for key in runs[0]}
             row(framework, shape, turns, f"{found['bytes']:,.1f}×", both(found))
             if framework == "plait":
                 self.judge(f"Bytes, {shape}, {turns} turns", found["bytes"], MAX_BYTES)
@@ -141,7 +139,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; all by default")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--peer")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()

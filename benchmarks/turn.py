@@ -24,7 +24,7 @@ from benchmarks.turn_agents import MODEL, PIECES
 
 AGENTS = Path(__file__).with_name("turn_agents.py")
 PEERS = {"openai_agents": "OpenAI Agents", "langchain": "LangChain", "pydantic_ai": "Pydantic AI"}
-NAMES = {"plait": "Plait", **PEERS}
+NAMES = {"plait": "Plait", **PEERS, "client_alone": "HTTP client alone"}
 # The seconds between pieces, the turns in a batch, and the most CPU that Plait may use for the fastest peer's.
 CASES = {"Pieces at once": (0, 6, 0.6), "Pieces a millisecond apart": (0.001, 2, 0.8)}
 
@@ -111,7 +111,7 @@ def main():
         ratios = {name: median_ratio(rounds, name, fastest, "cpu") for name in NAMES}
         times = (f"{cpu[name]:.1f}, {wall[name]:.0f} ms" for name in NAMES)
         row(label, *times, f"{ratios['plait']:.2f}×", targets.judge(label, ratios["plait"], limit))
-        charted[label] = {NAMES[name]: ratio for name, ratio in ratios.items()}
+        charted[label] = {NAMES[name]: ratios[name] for name in ("plait", *PEERS)}
     if options.chart:
         title = "CPU time of an agent's turn, as a multiple of the fastest peer's. Shorter is better."
         options.chart.write_text(bars(title, charted))

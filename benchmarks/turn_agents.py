@@ -6,6 +6,7 @@ The peers run in another environment than Plait, so nothing here imports a frame
 
 import asyncio
 import json
+import re
 import sys
 import tempfile
 import time
@@ -92,6 +93,27 @@ async def pydantic_ai(url, stack):
     async def turn():
         async with agent.run_stream(QUESTION) as result:
             return [text async for text in result.stream_text(delta=True, debounce_by=None)]
+
+    return turn
+
+
+async def client_alone(url, stack):
+    """No agent, but the two requests through OpenAI's client, whose replies are read and not parsed."""
+    from openai import AsyncOpenAI, AsyncStream
+
+    client = AsyncOpenAI(api_key=KEY, base_url=url)
+
+    async def read(text):
+        body = {"stream": True, "tools": [look_up.__name__], "messages": [{"content": text}]}
+        stream = await client.post(
+            "/chat/completions", body=body, cast_to=object, stream=True, stream_cls=AsyncStream[object]
+        )
+        return [block async for block in stream.response.aiter_bytes()]
+
+    async def turn():
+        await read(QUESTION)
+        blocks = await read(await look_up("A-17"))
+        return re.findall(r"word\d+ ", b"".join(blocks).decode())
 
     return turn
 

@@ -174,6 +174,14 @@ def node_event(facts: dict[str, Any], delta: dict[str, Any], invocation_id: str,
     return unchecked(Event, fields)
 
 
+def execution_event(execution: Execution) -> Event:
+    """A model's or a tool's lifecycle event. Validation would try `execution` as each kind of metadata."""
+    actions = unchecked(EventActions, {"state_delta": {}})
+    return unchecked(
+        Event, {"id": new_id(), "timestamp": time.time(), "actions": actions, "execution": execution}
+    )
+
+
 def partial_event(
     content: Content, invocation_id: str, author: str, branch: str | None, timestamp: float
 ) -> Event:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from plait import telemetry
 from plait.agents.hooks import Hooks
 from plait.errors import ModelError, describe
-from plait.events import Event, ExecutionPhase, ModelExecutionMetadata, new_id
+from plait.events import Event, ExecutionPhase, ModelExecutionMetadata, execution_event, new_id
 from plait.limits import MAX_VALUE_BYTES
 from plait.models import LlmRequest, LlmResponse, Model
 from plait.runtime.context import Scope
@@ -182,7 +182,7 @@ class _ModelCall(Step[dict[str, Any]]):
             duration=None if phase is ExecutionPhase.START else time.perf_counter() - self._started,
             **facts,
         )
-        self.scope.emit(event := Event(execution=metadata), key)
+        self.scope.emit(event := execution_event(metadata), key)
         return event.seq
 
     def _span(self) -> AbstractContextManager[telemetry.Span]:

@@ -15,7 +15,7 @@ from plait.agents.toolbox import RecordedTool, Toolbox
 from plait.context.invocation import InvocationContext
 from plait.context.session import load_events_ahead
 from plait.errors import Blocked, GraphError, InvalidArgument, StateError, ToolError, describe
-from plait.events import Event, ExecutionPhase, ToolExecutionMetadata
+from plait.events import Event, ExecutionPhase, ToolExecutionMetadata, execution_event
 from plait.jsonable import as_text
 from plait.runtime.context import Paused, Scope, Unwind
 from plait.runtime.failures import cause_of, is_failure, private_to
@@ -218,7 +218,7 @@ class ToolStep(Step[T]):
             input_args=as_text(self.args),
             **facts,
         )
-        self.place.emit(Event(execution=metadata), "started" if starts else None)
+        self.place.emit(execution_event(metadata), "started" if starts else None)
 
 
 # What the model is told, whether that is an error, the writes to the state, and the files if there are any.

@@ -14,7 +14,7 @@ from langgraph.errors import GraphRecursionError
 
 from plait import telemetry
 from plait.errors import LimitExceeded, describe
-from plait.events import Event, ExecutionPhase, NodeExecutionMetadata
+from plait.events import Event, ExecutionPhase, NodeExecutionMetadata, execution_event
 from plait.graph import node_result
 from plait.graph.engine.checkpoints import Checkpoints
 from plait.graph.engine.foreign import MESSAGES, ForeignGraph, NodeTask
@@ -165,7 +165,7 @@ class _NodeStep(Step[list[Write]]):
             duration=None if starts else time.perf_counter() - self._started,
             error=error,
         )
-        self.scope.emit(Event(execution=metadata), "started" if starts else None)
+        self.scope.emit(execution_event(metadata), "started" if starts else None)
 
 
 class _TokenRelay(BaseCallbackHandler):

@@ -74,6 +74,10 @@ class ChatReplyBuilder(ReplyBuilder):
         self._finish_reason = (choice.get("finish_reason") or self._finish_reason).lower()
         delta = choice.get("delta") or choice.get("message") or {}
         self._done = "delta" not in choice and "message" in choice
+        if len(delta) == 1 and type(text := delta.get("content")) is str and text:
+            # Nearly every chunk.
+            self._text.append(self._counted(text))
+            return [(text, False)]
         if refusal := delta.get("refusal"):
             self._refusal.append(self._counted(refusal))
         self._signature = _signature(delta) or self._signature
