@@ -12,7 +12,7 @@ from langgraph.checkpoint.base.id import uuid6
 from plait.runtime.state import Write
 
 # What a channel that holds nothing gives a checkpoint.
-_EMPTY = LastValue(Any).checkpoint()
+_EMPTY: Any = LastValue(Any).checkpoint()
 
 
 class Finished(NamedTuple):
