@@ -121,7 +121,7 @@ def measure(work, path):
 
 def main(folder):
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["benchmarks.long_sessions", "plait.storage.sql"])
+    processes.set_forkserver_preload(["plait.runners", "plait.testing", "plait.storage.sql"])
     is_met = True
     with ProcessPoolExecutor(1, processes, max_tasks_per_child=1) as pool:
         if not (folder / f"{LENGTHS[-1]}.db").exists():
