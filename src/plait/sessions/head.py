@@ -12,7 +12,7 @@ from plait.sessions.blobs import Tree, pack, unpack
 from plait.sessions.records import JOIN, TRIGGER
 from plait.sessions.snapshot import detached
 from plait.storage.base import MAX_ID_LENGTH, SessionKey
-from plait.types import UsageMetadata
+from plait.types import UsageMetadata, unchecked
 
 FORMAT = 2
 # The prefix of queued messages, which were accepted but have not begun to run.
@@ -79,14 +79,14 @@ class OpenInterrupt(Interrupt):
         return cls(**json.loads(text))
 
     def dump(self) -> str:
-        return json.dumps(dict(self))
+        return json.dumps({name: value for name, value in self if value is not None})
 
     def public(self) -> Interrupt:
         """Return a copy of the fields that users see."""
         fields = self.__dict__
-        return Interrupt(
-            **{name: detached(it) for name in _PUBLIC_FIELDS if (it := fields[name]) is not None}
-        )
+        shown = {name: fields[name] for name in _PUBLIC_FIELDS}
+        shown |= {name: detached(it) for name, it in shown.items() if type(it) is dict or type(it) is list}
+        return unchecked(Interrupt, shown)
 
 
 @dataclass(slots=True)
