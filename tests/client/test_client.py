@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import date
 
 import pytest
 from fastapi import FastAPI
@@ -21,7 +22,7 @@ from plait.errors import (
     SessionNotFound,
 )
 from plait.events import LongRunningEvent
-from plait.graph import StateGraph, interrupt
+from plait.graph import State, StateGraph, interrupt
 from plait.middleware import Blocked, Middleware
 from plait.runners import Caller, answer
 from plait.testing import ScriptedModel, tool_call
@@ -99,6 +100,46 @@ async def test_an_output_and_a_blocked_turn_arrive(connect):
     assert (blocked.status, blocked.text) == ("blocked", "Not here.")
 
 
+class Order(BaseModel):
+    due: date
+    coupon: str | None
+
+
+class Shop(State):
+    order: Order
+    count: int
+
+
+async def test_the_state_and_the_output_take_the_callers_types(connect):
+    async def note(state):
+        return {"order": Order(due=date(2030, 1, 2), coupon=None), "count": None}
+
+    model = ScriptedModel(lambda request: {"due": "2030-01-03", "coupon": None})
+    graph = StateGraph(Shop).add_node("note", note).set_entry_point("note").add_edge("note", "desk")
+    plain = await connect(graph.add_llm_node("desk", model, output_schema=Order))
+    near = await plain.runner.run("hi", user_id="u")
+    async with Client(plain.url, "t", state_schema=Shop, output_schema=Order) as client:
+        far = await client.run("hi", user_id="u")
+    assert (far.output, far.state["order"], far.state["count"]) == (near.output, near.state["order"], None)
+    assert far.output == Order(due=date(2030, 1, 3), coupon=None)
+    async with Client(plain.url, "t", output_schema=list[int]) as client:
+        with pytest.raises(PlaitError, match="completed, but its output doesn't fit"):
+            await client.run("hi", user_id="u")
+
+
+async def test_an_enqueued_message_runs_once_when_its_turn_comes(connect):
+    client = await connect(payouts())
+    await client.enqueue("ask", **IDS)
+    for _ in range(2):
+        await client.enqueue("later", idempotency_key="k", **IDS)
+    async for event in client.follow(**IDS):
+        if isinstance(event, LongRunningEvent):
+            assert len(await client.api.state.plait.app.inbox("u", "s").queue()) == 1
+            await client.run(answer({event.interrupt.id: OK}), **IDS)
+        elif event.get_text() == "later: None":
+            break
+
+
 async def test_a_failure_is_yielded_then_raised_and_can_be_resumed(connect):
     errors = [ValueError("No stock.")]
 
@@ -133,6 +174,7 @@ async def test_a_failure_is_yielded_then_raised_and_can_be_resumed(connect):
         (lambda it, id: it.run("hi", user_id="", session_id="s"), InvalidArgument),
         (lambda it, id: it.run("hi", if_busy="wait", **IDS), InvalidArgument),
         (lambda it, id: it.run(7, **IDS), InvalidArgument),
+        (lambda it, id: it.enqueue(answer({id: OK}), **IDS), InvalidArgument),
         (lambda it, id: it.schedule("n", "often", "hi", user_id="u"), InvalidArgument),
     ],
 )

@@ -3,9 +3,10 @@
 import asyncio
 
 import pytest
+from fastapi import FastAPI, Response
 
 from plait.agents import LlmAgent
-from plait.client import Client
+from plait.client import Client, streams
 from plait.errors import Overloaded, Unavailable
 from plait.graph import StateGraph
 from plait.runners import answer
@@ -141,6 +142,20 @@ async def test_a_server_that_stays_away_is_an_error_that_names_it(connect):
     for call in client.run("hi", **IDS), client.list_sessions():
         with pytest.raises(Unavailable, match=client.proxy.url.rstrip("/")):
             await call
+
+
+async def test_refusals_that_are_slow_to_come_use_up_the_time_too(connect, monkeypatch):
+    monkeypatch.setattr(streams, "_HEALTHY_SECONDS", 0.01)
+    gateway = FastAPI()
+
+    @gateway.post("/{path:path}")
+    async def time_out():
+        await asyncio.sleep(0.02)
+        return Response(status_code=504)
+
+    client = await connect(chain(echo), around=lambda api: gateway, retry_seconds=0.2)
+    with pytest.raises(Unavailable, match="504"):
+        await asyncio.wait_for(client.run("hi", **IDS), 30)
 
 
 async def test_leaving_the_loop_leaves_the_run_going(connect):

@@ -5,9 +5,9 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from plait.client.connection import Connection, NotFound, segment
-from plait.client.parsing import Approval, message_json, parsed, parsed_event, person_json, plain
+from plait.client.parsing import Approval, ResultTypes, message_json, parsed, parsed_event, person_json, plain
 from plait.client.streams import Stream, run_events
-from plait.errors import ResumeError, SessionNotFound, check_count
+from plait.errors import InvalidArgument, ResumeError, SessionNotFound, check_count
 from plait.events import Event, new_id
 from plait.runtime.request import Caller, IfBusy, Submission
 from plait.runtime.result import RunResult
@@ -26,6 +26,8 @@ class Client:
 
     `token` is the server's bearer token, and `headers` go with every request. A request that fails on its way,
     or finds the server overloaded or stopping, is repeated for up to `retry_seconds`, and runs only once.
+
+    A result's `state` and `output` have the types of `state_schema` and `output_schema`, or else are JSON data.
     """
 
     def __init__(
@@ -35,7 +37,10 @@ class Client:
         *,
         headers: Mapping[str, str] | None = None,
         retry_seconds: float = 30.0,
+        state_schema: type | None = None,
+        output_schema: Any = None,
     ) -> None:
+        self._types = ResultTypes(state_schema, output_schema)
         self._connection = Connection(url, token, headers or {}, retry_seconds)
         self._request = self._connection.request
         self._app_name: str | None = None
@@ -77,7 +82,7 @@ class Client:
         idempotency_key: str | None = None,
         state: bool = True,
     ) -> RunResult:
-        """As `Runner.run`. The result's `state` and `output` are JSON data, except that messages are `Content`s.
+        """As `Runner.run`.
 
         Without `state`, the result's is empty, so that a long session's history is not sent with each reply.
         """
@@ -95,7 +100,23 @@ class Client:
             if_busy=if_busy,
             idempotency_key=idempotency_key,
         )
-        return await _result(self._stream(submission, state=state))
+        return await self._result(self._stream(submission, state=state))
+
+    async def enqueue(
+        self, new_message: Content | str, *, user_id: str, session_id: str, idempotency_key: str | None = None
+    ) -> None:
+        """Store a message in the session's queue, and return without waiting. The server gives it a turn."""
+        message = as_content(new_message)
+        if message.get_function_responses():
+            raise InvalidArgument("Only a new message can be queued. Give answers to `run`.")
+        submission = Submission(
+            user_id=user_id,
+            session_id=session_id,
+            message=message,
+            if_busy="queue",
+            idempotency_key=idempotency_key,
+        )
+        await self._stream(submission, state=False).send()
 
     def resume_async(self, *, user_id: str, session_id: str) -> AsyncGenerator[Event, None]:
         """Go on after a failure, a cancel or a fork. The server itself takes up a run that a crash cut off."""
@@ -103,7 +124,9 @@ class Client:
 
     async def resume(self, *, user_id: str, session_id: str, state: bool = True) -> RunResult:
         """Like `resume_async`, but wait for the result."""
-        return await _result(self._stream(Submission(user_id=user_id, session_id=session_id), state=state))
+        return await self._result(
+            self._stream(Submission(user_id=user_id, session_id=session_id), state=state)
+        )
 
     async def cancel_run_async(self, *, user_id: str, session_id: str) -> bool:
         """Stop a session's run, or withdraw its interrupts and waits. Returns false if there was nothing to stop."""
@@ -291,6 +314,13 @@ class Client:
             }
         return Stream(self._connection, "POST", f"{path}/runs", json=body, **options)
 
+    async def _result(self, stream: Stream) -> RunResult:
+        async with aclosing(run_events(stream)) as events:
+            async for _ in events:
+                pass
+        assert stream.result is not None
+        return self._types.convert(stream.result)
+
     async def _items(self, path: str, query: dict[str, Any], limit: int) -> list[Any]:
         items: list[Any] = []
         while True:
@@ -303,14 +333,6 @@ class Client:
     async def _parsed_session(self, data: dict[str, Any]) -> Session:
         self._app_name = self._app_name or (await self._request("GET", "/v1/app"))["name"]
         return parsed(Session, {"app_name": self._app_name, "error": None} | data)
-
-
-async def _result(stream: Stream) -> RunResult:
-    async with aclosing(run_events(stream)) as events:
-        async for _ in events:
-            pass
-    assert stream.result is not None
-    return stream.result
 
 
 def _once(idempotency_key: str | None) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,8 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from plait.errors import InvalidArgument, PlaitError
 from plait.events import Event
+from plait.graph.schema import BUILT_IN, StateSchema
 from plait.jsonable import exact_json, jsonable
 from plait.runtime.request import Caller
+from plait.runtime.result import RunResult
+from plait.schemas import Mismatch, Schema
 from plait.sessions.keys import STATE_KEY_MESSAGES
 from plait.types import Content, explain
 
@@ -32,6 +35,31 @@ class Approval:
     node_id: str | None = None
     user_id: str | None = None
     session_id: str | None = None
+
+
+class ResultTypes:
+    """The caller's own classes for the state and the output of a result."""
+
+    def __init__(self, state_schema: type | None, output_schema: Any) -> None:
+        self._state = None if state_schema is None else StateSchema(state_schema)
+        self._output = None if output_schema is None else Schema(output_schema)
+
+    def convert(self, result: RunResult) -> RunResult:
+        state, output = dict(result.state), result.output
+        if self._state:
+            for key in state.keys() - BUILT_IN:
+                # A node may write a value of another type than its key's, and a runner gives that as it is too.
+                with suppress(InvalidArgument):
+                    state[key] = self._state.from_json(key, state[key])
+        if self._output and output is not None:
+            try:
+                output = self._output.validate(output)
+            except Mismatch as error:
+                raise PlaitError(
+                    f"The run of session {result.session_id!r} completed, but its output doesn't fit the "
+                    f"client's output_schema: {error}"
+                ) from None
+        return replace(result, state=state, output=output)
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)

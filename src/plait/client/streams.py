@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import math
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import httpx2
@@ -16,7 +17,7 @@ from plait.events import USER, Event, ExecutionPhase, LongRunningEvent, NodeExec
 from plait.runtime.request import NothingToResume
 from plait.runtime.result import RunResult
 
-# A connection that has lasted this long was no failed try, even if the run was quiet.
+# A stream that was open this long was no failed try, even if the run was quiet.
 _HEALTHY_SECONDS = 5.0
 _QUEUED_WAIT_SECONDS = 0.5
 
@@ -34,12 +35,23 @@ class Stream:
         self._seen, self._pieces = after, _Pieces()
         self.result: RunResult | None = None
 
+    async def send(self) -> None:
+        """Return once the server has accepted the request, and leave its stream unread."""
+        retries = Retries(self._connection)
+        while True:
+            try:
+                async with self._open():
+                    return
+            except PASSING as error:
+                await retries.wait(error)
+
     async def events(self) -> AsyncGenerator[Event, None]:
         retries, may_have_arrived = Retries(self._connection), False
         while self.result is None:
-            began = time.monotonic()
+            opened_at = math.inf
             try:
-                async with aclosing(self._read()) as events:
+                async with self._open() as source, aclosing(self._read(source)) as events:
+                    opened_at = time.monotonic()
                     async for event in events:
                         retries.reset()
                         yield event
@@ -48,7 +60,7 @@ class Stream:
                 if isinstance(error, SessionBusy) and not may_have_arrived:
                     raise
                 may_have_arrived |= not isinstance(error, NOTHING_DONE)
-                was_healthy = time.monotonic() - began > _HEALTHY_SECONDS
+                was_healthy = time.monotonic() - opened_at > _HEALTHY_SECONDS
                 if was_healthy and not isinstance(error, httpx2.TimeoutException):
                     retries.reset()
                 await retries.wait(error)
@@ -56,27 +68,31 @@ class Stream:
                     continue
             self._pieces.note_gap()
 
-    async def _read(self) -> AsyncGenerator[Event, None]:
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[httpx2.EventSource]:
         headers = self._headers | {"Last-Event-ID": str(self._seen)}
         async with self._connection.http.sse(
             self._path, method=self._method, headers=headers, max_event_size=None, **self._options
         ) as source:
             await self._connection.check(source.response)
-            async for frame in source:
-                data = _json(frame.data)
-                if frame.event == "error":
-                    code, detail = data["code"], data["detail"]
-                    raise SessionNotFound(detail) if code == "not_found" else refusal(code, detail)
-                if frame.event == "result":
-                    if data["status"] == "queued":
-                        await asyncio.sleep(_QUEUED_WAIT_SECONDS)
-                    else:
-                        self.result = parsed(RunResult, data)
-                    return
-                event = parsed_event(data)
-                self._seen = event.seq or self._seen
-                for each in self._pieces.passed_on(event):
-                    yield each
+            yield source
+
+    async def _read(self, source: httpx2.EventSource) -> AsyncGenerator[Event, None]:
+        async for frame in source:
+            data = _json(frame.data)
+            if frame.event == "error":
+                code, detail = data["code"], data["detail"]
+                raise SessionNotFound(detail) if code == "not_found" else refusal(code, detail)
+            if frame.event == "result":
+                if data["status"] == "queued":
+                    await asyncio.sleep(_QUEUED_WAIT_SECONDS)
+                else:
+                    self.result = parsed(RunResult, data)
+                return
+            event = parsed_event(data)
+            self._seen = event.seq or self._seen
+            for each in self._pieces.passed_on(event):
+                yield each
         raise Unavailable(f"{self._connection.address} closed a stream before its end.")
 
 

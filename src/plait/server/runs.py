@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from plait.events import Event
+from plait.jsonable import full_json
 from plait.runtime.queueing import state_left_by
 from plait.runtime.request import Submission
 from plait.runtime.result import RunResult
@@ -23,6 +24,7 @@ from plait.server.streams import (
     while_connected,
 )
 from plait.server.tickets import StillQueued, submit
+from plait.sessions.keys import STATE_KEY_MESSAGES
 
 router = APIRouter(prefix="/users/{user}/sessions/{session}", tags=["runs"])
 
@@ -137,8 +139,11 @@ async def _submit(
         if form == "full_with_state":
             # A blocked message made no step.
             turn = None if result.status == "blocked" else result.invocation_id
-            result = replace(result, state=await state_left_by(api.sessions, api.app.key(*ids), turn))
-        return replace(result, output=api.app.program.output(last))
+            state = await state_left_by(api.sessions, api.app.key(*ids), turn)
+            # Plait's own messages are far shorter without their empty fields.
+            whole = {key: it if key == STATE_KEY_MESSAGES else full_json(it) for key, it in state.items()}
+            result = replace(result, state=whole)
+        return replace(result, output=full_json(api.app.program.output(last)))
 
     if wants_stream(request):
         return EventStream(run_frames(follower, ticket, last_event_id, None if form == "reply" else in_full))
