@@ -10,10 +10,11 @@ from plait.errors import InvalidArgument
 from plait.evals import Recording, replay
 from plait.graph import GraphAgent, StateGraph, interrupt
 from plait.memory import MemoryStore
-from plait.middleware import Blocked, Middleware
+from plait.middleware import Blocked, Middleware, Redact
 from plait.server import FrontEnd
 from plait.sessions import SqlSessionService
 from plait.testing import ScriptedModel, tool_call
+from plait.types import as_content
 from plait.workers import TemporalConfig, Worker
 from tests.server.harness import Gate, Refund, S, Verdict, assert_refused, echo, refunds, thread
 from tests.support.graphs import chain, side_by_side, texts
@@ -223,6 +224,45 @@ async def test_a_key_that_only_the_first_reply_set_leaves_the_page_on_regenerate
     frames = await client.streamed("POST", ROUTE, json=thread("hi", state={"amount": 40}))
     deltas = [it.data["delta"] for it in frames if it.data["type"] == "STATE_DELTA"]
     assert deltas == [[{"op": "remove", "path": "/amount"}]]
+
+
+@pytest.mark.parametrize("result", ["card 4111", [{"type": "text", "text": "card 4111"}]])
+async def test_nothing_that_a_page_sends_is_stored_or_sent_to_a_model_past_redact(serve, result):
+    model = ScriptedModel([tool_call("pick"), "Done."])
+    agent = LlmAgent("desk", model=model, instruction="Draft: {draft}")
+    client = await serve(agent, front_end=ALL, runner_options={"middleware": [Redact(r"\bcard \d+")]})
+    parameters = {"type": "object", "properties": {"which": {"enum": ["card 4111", "cash"]}}}
+    tool = PICK | {"description": "Pay with card 4111.", "parameters": parameters}
+    body = thread("hi", tools=[tool], state={"draft": {"card 4111": ["Pay\ncard 4111", 7, ""]}})
+    frames = [it.data for it in await client.streamed("POST", ROUTE, json=body)]
+    assert frames[1]["delta"][0]["value"] == {"[redacted]": ["Pay\n[redacted]", 7, ""]}
+    [call_id] = frames[-1]["outcome"]["pendingToolCallIds"]
+    body["messages"].append({"id": "r", "role": "tool", "toolCallId": call_id, "content": result})
+    assert (await ending(client, body))["result"] == "Done."
+    assert model.requests[-1].tools[0].parameters["properties"]["which"]["enum"] == ["[redacted]", "cash"]
+    stored = [(await client.get(S + path)).text for path in ("", "/events?limit=1000", "/recording")]
+    assert ("[redacted]" in stored[1], "card 4111" in str([stored, model.requests])) == (True, False)
+
+
+async def test_a_hook_is_told_what_it_screens_and_may_block_a_tools_result(serve):
+    sources = []
+
+    class Guard(Middleware):
+        async def on_input(self, ctx, message):
+            sources.append(ctx.source)
+            if message.get_text() == "casino":
+                raise Blocked("Not here.")
+            return as_content(message.get_text().replace("secret", "..."))
+
+    client = await serve(desk([tool_call("pick")]), front_end=ALL, runner_options={"middleware": [Guard()]})
+    body = thread("hi", tools=[PICK], context=[{"description": "page", "value": "A1"}], state={"draft": "x"})
+    [call_id] = (await ending(client, body))["outcome"]["pendingToolCallIds"]
+    body["messages"].append({"id": "r", "role": "tool", "toolCallId": call_id, "content": "casino"})
+    assert (await ending(client, body))["result"] == "Not here."
+    assert sources == ["message", "context", "tools", "state", "tool_result"]
+    assert "casino" not in (await client.get(f"{S}/events")).text
+    merged = await client.post(ROUTE, json=thread("next", state={"draft": ["a", "secret"]}))
+    assert_refused(merged, 500, "failed", "one part for each")
 
 
 async def test_a_run_whose_client_is_still_there_is_not_replaced(serve):

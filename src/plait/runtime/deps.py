@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from types import GeneratorType
-from typing import Any, Generic
+from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
@@ -25,11 +25,18 @@ class RunIds:
     session_id: str
 
 
+InputSource = Literal["message", "context", "tools", "state", "tool_result"]
+
+
 @dataclass(frozen=True, slots=True)
 class InputContext(RunIds, Generic[T]):
-    """What `on_input` knows. The session may not exist yet, so there is no state."""
+    """What `on_input` knows. The session may not exist yet, so there is no state.
+
+    `source` is `"message"`, or else says which of an AG-UI front end's data the hook is given.
+    """
 
     deps: T = field(repr=False)
+    source: InputSource = "message"
 
 
 DepsFactory = Callable[[RunIds], Any | Awaitable[Any] | AbstractAsyncContextManager[Any]]

@@ -19,10 +19,11 @@ from plait.errors import (
 )
 from plait.events import INTERRUPT_FUNCTION, USER, Interrupt
 from plait.limits import MAX_MESSAGE_PARTS
-from plait.runtime.deps import Deps, InputContext
+from plait.runtime.deps import Deps, InputContext, InputSource
 from plait.runtime.failures import contained
 from plait.runtime.front_end import FrontEndInput
 from plait.runtime.run import Settings
+from plait.runtime.screening import screen_front_end, screen_tool_results
 from plait.schemas import Mismatch, Schema
 from plait.sessions.allowlist import Allowlist
 from plait.sessions.blobs import Blobs
@@ -99,6 +100,7 @@ class Submission:
     `if_busy` is what a message does if a turn is under way, and `by` who gives answers.
     Submissions to one session with the same
     `idempotency_key` run once. `invocation_id` names a new turn, and `front_end` comes with its message.
+    `tool_results` has the ids of the answers that are results of a front end's tools.
 
     A message is `screened` once the `on_input` hooks have seen it. If one of them blocked it, there is no
     `message` any more, and `blocked` has the hook's reply.
@@ -115,6 +117,7 @@ class Submission:
     screened: bool = False
     blocked: str | None = None
     front_end: FrontEndInput | None = None
+    tool_results: frozenset[str] = frozenset()
 
     @property
     def is_new_turn(self) -> bool:
@@ -162,18 +165,22 @@ class Submission:
 
     async def screen(self, settings: Settings, key: SessionKey, deps: Deps) -> Self:
         """This submission as the `on_input` hooks leave it. Raises `RunFailed` if one of them fails."""
-        if self.screened or not (settings.on_input and self.message and self.is_new_turn):
+        on_input, front_end = settings.on_input, self.front_end
+        if self.screened or not (on_input and self.message and (self.is_new_turn or self.tool_results)):
             return self
-        front_end = self.front_end
+
+        async def screen(source: InputSource, content: Content) -> Content:
+            return await on_input(InputContext(*key, deps.value, source), content)
+
         try:
             with contained:
                 await deps.open()
-                ctx = InputContext(*key, deps.value)
-                message = await settings.on_input(ctx, self.message)
-                if front_end and front_end.context:
-                    context = await settings.on_input(ctx, as_content(front_end.context))
-                    front_end = replace(front_end, context=context.get_text())
-            if message.get_function_responses():
+                if self.is_new_turn:
+                    message = await screen("message", self.message)
+                else:
+                    message = await screen_tool_results(self.message, self.tool_results, screen)
+                front_end = front_end and await screen_front_end(front_end, screen)
+            if self.is_new_turn and message.get_function_responses():
                 raise InvalidArgument("An on_input hook can't turn a message into answers.")
             return replace(self, message=message, front_end=front_end, screened=True).checked()
         except Blocked as block:

@@ -62,8 +62,8 @@ async def run_ag_ui(
     by, inbox = caller.person(thread.options.stated_caller()), api.app.inbox(user, thread.id)
     pending, state = await inbox.look(), SharedState(api, inbox.key, thread.resent)
     interrupts, edits = open_interrupts(pending), await state.edits(pending.head if pending else Head())
-    given = {call.tool_call_id for call, _ in tool_results(thread, interrupts)}
-    reply = _Reply(api, inbox, Translator(thread, api.options.front_end, given), state)
+    given = {call.id: call.tool_call_id for call, _ in tool_results(thread, interrupts)}
+    reply = _Reply(api, inbox, Translator(thread, api.options.front_end, set(given.values())), state)
     if idempotency_key is None:
         idempotency_key = await retry_key(inbox, thread)
     if (after := await inbox.receipt(idempotency_key)) is not None:
@@ -71,7 +71,9 @@ async def run_ag_ui(
 
     answers, cancels = answers_in(thread, interrupts), bool(cancelled_ids(thread, interrupts))
     if answers:
-        submission = Submission(user_id=user, session_id=thread.id, message=answer(answers, by=by))
+        submission = Submission(
+            user_id=user, session_id=thread.id, message=answer(answers, by=by), tool_results=frozenset(given)
+        )
     elif await lacks_interrupts(api, thread, pending):
         return EventStream(reply.nothing_to_run(refuses_message=thread.last_message is not None))
     elif thread.resume and not await has_new_message(api, inbox.key, thread, pending):
