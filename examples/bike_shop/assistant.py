@@ -49,9 +49,10 @@ async def request_refund(number: str, reason: str, ctx: InvocationContext[Assist
         raise ToolError(f"This customer has no order {number}.")
     if order["status"] != "delivered":
         raise ToolError(f"Order {number} can't be refunded, because its status is: {order['status']}.")
-    # A refund takes days, so it gets a session of its own, and this conversation stays free.
+    # A refund takes days, so it gets a session of its own, and this conversation stays free. The key names
+    # the order: a second request would otherwise start a new turn over a refund that failed halfway.
     await ctx.deps.refunds.enqueue(
-        reason, user_id=ctx.user_id, session_id=number, idempotency_key=ctx.idempotency_key
+        reason, user_id=ctx.user_id, session_id=number, idempotency_key=f"refund-{number}"
     )
     return "The finance team has been asked. The order's status will show their decision."
 

@@ -77,7 +77,7 @@ async def test_refund_of_anothers_order_is_not_begun(shop):
 
 async def test_second_request_for_an_order_does_not_reach_finance(shop):
     await ask_for_refund(shop)
-    # Two conversations can both see the order as delivered, so a second request can reach the queue.
+    # An operator's request has no idempotency key, so it reaches the queue.
     again = {"message": "It arrived cracked.", "if_busy": "queue"}
     second, _ = await asyncio.gather(
         shop.call("operator-1", "/refunds/v1/users/customer-1/sessions/1042/runs", again),
@@ -85,6 +85,16 @@ async def test_second_request_for_an_order_does_not_reach_finance(shop):
     )
     assert second.json()["text"] == "There is nothing to refund."
     assert (order_status(), await shop.approvals()) == ("refund rejected", [])
+
+
+async def test_assistant_queues_one_request_for_an_order_however_often_it_asks(shop):
+    await ask_for_refund(shop)
+    # As the order looks to a second call that comes before the refund's run has marked it.
+    with closing(sqlite3.connect("bike_shop_orders.db")) as db, db:
+        db.execute("UPDATE orders SET status = 'delivered'")
+    await ask_for_refund(shop)
+    queue = await shop.call("operator-1", "/refunds/v1/users/customer-1/sessions/1042/queue")
+    assert queue.json()["items"] == []
 
 
 async def test_finance_is_reminded_and_then_asked_to_chase_a_silent_bank(shop):
