@@ -119,7 +119,7 @@ class StepReader:
         new = state_only(record["values"])
         changes = {
             key: await self.values.change(old.get(key), tree, max_items)
-            for key, tree in new.items()
+            for key, tree in sorted(new.items())
             if key not in old or pack(old[key]) != pack(tree)
         }
         changes |= {key: Change("remove") for key in old if key not in new}
