@@ -118,6 +118,34 @@ async def test_a_client_that_reuses_one_id_for_other_messages_gets_a_turn_for_ea
     assert texts(model.requests[-1])[::2] == ["yes", "no", "yes"]
 
 
+async def test_a_message_that_a_thread_has_twice_under_one_id_gets_two_turns(serve):
+    model = ScriptedModel(lambda request: "Ok.")
+    client = await serve(LlmAgent("desk", model=model))
+    for count in 1, 2:
+        await ending(client, thread("", runId="r", messages=[user("1", "yes")] * count))
+    assert texts(model.requests[-1]) == ["yes", "Ok.", "yes"]
+
+
+async def test_a_run_that_a_shutdown_cut_off_is_not_replaced_by_the_next_message(serve):
+    reached, moved = asyncio.Event(), asyncio.Event()
+
+    async def ask(state):
+        reached.set()
+        await moved.wait()
+        interrupt("Sure?")
+
+    first = await serve(chain(ask))
+    cut_off = asyncio.create_task(ending(first, thread("hi")))
+    await reached.wait()
+    await first.api.state.plait.drain()
+    assert (await cut_off)["type"] == "RUN_ERROR"
+    moved.set()
+    second = await serve(chain(ask), first.runner.session_service)
+    [question] = (await second.reaches("paused"))["interrupts"]
+    [shown] = (await ending(second, thread("Hello?")))["outcome"]["interrupts"]
+    assert shown["id"] == question["id"]
+
+
 async def test_a_request_with_the_same_idempotency_key_is_no_wish_to_regenerate(serve):
     client = await serve(desk(["One.", "Two."]))
     for _ in range(2):
@@ -340,7 +368,10 @@ async def test_tools_context_state_and_regenerate_reach_a_temporal_worker(serve,
         TemporalConfig(temporal_address, task_queue=tmp_path.name),
     )
     client = await serve(
-        LlmAgent("desk", model=model, instruction="Draft: {draft}"), temporal=config, front_end=ALL
+        LlmAgent("desk", model=model, instruction="Draft: {draft}"),
+        temporal=config,
+        front_end=ALL,
+        runner_options={"middleware": [Redact("4111")]},
     )
     body = thread(
         "hi", tools=[PICK], context=[{"description": "page", "value": "A1"}], state={"draft": "Dear"}
@@ -349,11 +380,12 @@ async def test_tools_context_state_and_regenerate_reach_a_temporal_worker(serve,
         assert (await ending(client, body))["result"] == "One."
         body["runId"] = "again"
         [call_id] = (await ending(client, body))["outcome"]["pendingToolCallIds"]
-        body["messages"].append({"id": "r", "role": "tool", "toolCallId": call_id, "content": "blue"})
+        body["messages"].append({"id": "r", "role": "tool", "toolCallId": call_id, "content": "blue 4111"})
         assert (await ending(client, body))["result"] == "Two."
     context, message, _, result = (last := model.requests[-1]).contents
     assert (last.instruction, "A1" in context.get_text(), message.get_text()) == ("Draft: Dear", True, "hi")
-    assert result.get_function_responses()[0].response == {"result": "blue"}
+    assert result.get_function_responses()[0].response == {"result": "blue [redacted]"}
+    assert "blue 4111" not in (await client.get(f"{S}/events")).text
 
 
 async def test_nested_and_parallel_calls_are_answered_on_another_server_and_replay(serve, sqlite_url):

@@ -109,7 +109,7 @@ class _Reply:
 
     async def run(self, follower: Follower, ticket: Ticket) -> Frames:
         translator, state = self._translator, self._state
-        # Where the run began, for as long as the client has not been told how it ended.
+        # Where the run began, for as long as it is the client that would be leaving it.
         unfinished = ticket.after if isinstance(ticket, Receipt) else None
         try:
             yield _encoded([translator.started()])
@@ -130,6 +130,8 @@ class _Reply:
         except StillQueued:
             yield _encoded(translator.deferred("queued", {}))
         except PlaitError as error:
+            # The server broke off, so nobody has asked for the run to be replaced.
+            unfinished = None
             yield _error_frame(classify(error)[1])
         finally:
             if unfinished is not None:

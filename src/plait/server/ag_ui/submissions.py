@@ -84,10 +84,11 @@ async def message_submission(
     for name, value in edits.items():
         api.plan.schema.from_json(name, value)
     allowed, if_busy = api.options.front_end, thread.options.if_busy
+    may_regenerate = if_busy not in ("queue", "steer") and not thread.repeats_last_id()
     front_end = FrontEndInput(
         message_id=message.id,
         fingerprint=fingerprint(message),
-        regenerate=if_busy not in ("queue", "steer") and await _regenerates(api, message, pending),
+        regenerate=may_regenerate and await _regenerates(api, message, pending),
         tools=thread.tools,
         context=thread.context(_unused_results(thread, pending)),
         agents=None if allowed.agents is None else list(allowed.agents),

@@ -68,7 +68,13 @@ class Thread:
 
     def request_digest(self) -> str:
         """The same for a request and its retry. With what is new in it, since some clients reuse a `runId`."""
-        return digest(to_json([self.run_id, self.resent.messages[-1:], self.resume]))
+        messages = self.resent.messages
+        return digest(to_json([self.run_id, len(messages), messages[-1:], self.resume]))
+
+    def repeats_last_id(self) -> bool:
+        """Whether an earlier message has the id of the last, which is then a message of its own all the same."""
+        *earlier, last = self.resent.messages[-_RECENT_MESSAGES:]
+        return any(isinstance(each, dict) and each.get("id") == last["id"] for each in earlier)
 
     @cached_property
     def _recent(self) -> dict[int, dict[str, Any]]:
