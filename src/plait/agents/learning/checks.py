@@ -49,7 +49,7 @@ def _checked(proposal: Proposal, said: str, notes: Sequence[Note]) -> Fact:
         replaced = None
     _check_support(fact, said[start:end], wording.plain(replaced["text"]) if replaced else "")
     for first, last in wording.clauses(fact):
-        _check_sense(fact[first:last], fact, context)
+        _check_sense(fact[first:last], fact, context, said[:start])
     same = next((note for note in notes if wording.gist(note["text"]) == wording.gist(fact)), None)
     if replaced and replaced.get("is_newer") and not same:
         raise _Dropped("The note that it replaces is newer than the message.")
@@ -94,7 +94,7 @@ def _check_support(fact: str, quote: str, note: str) -> None:
         raise _Dropped("Its quote does not support it.")
 
 
-def _check_sense(part: str, fact: str, context: Sequence[str]) -> None:
+def _check_sense(part: str, fact: str, context: Sequence[str], before: str) -> None:
     """Compare one clause of a fact with the clauses of the message that share the most words with it."""
     own = set(wording.words(part))
     shared = {clause: len(own.intersection(wording.words(clause))) for clause in context}
@@ -102,6 +102,8 @@ def _check_sense(part: str, fact: str, context: Sequence[str]) -> None:
     for clause in (clause for clause, count in shared.items() if count == most > 0):
         if not wording.is_asserted(clause):
             raise _Dropped("The user asked or supposed it.")
+        if wording.is_task(clause, before) or wording.only_reports(fact, clause):
+            raise _Dropped("It is a task or a remark, and tells nothing about the user.")
         if wording.negations(clause) != wording.negations(part):
             raise _Dropped("The user said the opposite.")
         if wording.other_subject(clause) and not wording.is_about_other(fact):

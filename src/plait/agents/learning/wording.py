@@ -64,6 +64,14 @@ _UNASSERTED = re.compile(
     r"|\W*(?:wh(?:at|o|ere|en|y|ich)|how|is|are|am|was|do|does|did|can|could|should|would|will|have)\b.*\?",
     re.IGNORECASE,
 )
+_REWORK = r"(?:translate|rewrite|rephrase|proofread|summari[sz]e)\b"
+_TASK = re.compile(
+    rf"\W*(?:please\s)?(?:{_REWORK}|(?:write|draft|compose|generate|tell|give|show)\s(?:me\s|us\s)?(?:an?|some)\b)",
+    re.IGNORECASE,
+)
+_TEXT_TO_REWORK = re.compile(rf"\b{_REWORK}[^.!?:\n]{{0,100}}:", re.IGNORECASE)
+_SPEAKER = _any_of("i we me us my our")
+_REPORT = re.compile(r"\W*(?:says|said|asks|asked|greets|thanks)\b", re.IGNORECASE)
 _OPENING = r"(?:i|we|my|our|it|he|she|they|please|not|can|could|what|which|how)\b"
 _CLAUSE_END = re.compile(
     rf"""(?<=[.!?;])\s+ | (?<=[。！？]) | \s*\n\s* | ,?\s+but\s+ | (?<=^no),\s
@@ -138,6 +146,16 @@ def asks_to_forget(message: str, context: Sequence[str]) -> bool:
 def is_asserted(clause: str) -> bool:
     """Whether a clause states something, and is no question, wish or supposition."""
     return _UNASSERTED.match(clause) is None
+
+
+def is_task(clause: str, before: str) -> bool:
+    """Whether a clause asks for a text, or is a text to work on. `before` is the message up to the quote."""
+    return bool(_TASK.match(clause) or _TEXT_TO_REWORK.search(before))
+
+
+def only_reports(fact: str, clause: str) -> bool:
+    """Whether a fact tells what the user said, in a clause that is not about them."""
+    return bool(_REPORT.match(_USER.sub(" ", fact))) and not _SPEAKER.search(clause)
 
 
 def tells_of_change(text: str) -> bool:
