@@ -4,6 +4,6 @@ Start with `plait.graph`, `plait.agents` and `plait.runners`. This module import
 each program loads only the parts that it uses.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["__version__"]

@@ -25,7 +25,7 @@ def approvals(
     db: Db = DEFAULT_DB,
     as_json: Json = False,
 ) -> None:
-    """Show the questions that wait for an answer."""
+    """Show the interrupts that wait for an answer."""
     from plait.cli import answers
     from plait.jsonable import jsonable
     from plait.runtime import text_answers

@@ -132,7 +132,7 @@ def cancel(
     app: options.InApp = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
-    """Stop a session's run, in whichever process it is, or withdraw its questions and waits."""
+    """Stop a session's run, in whichever process it is, or withdraw its interrupts and waits."""
 
     async def stop(service: "SessionService") -> bool:
         key = await stores.find(service, session, app, user)

@@ -89,7 +89,7 @@ def show_session(
     db: Db = DEFAULT_DB,
     as_json: Json = False,
 ) -> None:
-    """Show a session's conversation, state, open questions and waits."""
+    """Show a session's conversation, state, open interrupts and waits."""
 
     async def read(service: "SessionService") -> "Session":
         key = await stores.find(service, session, app, user)
