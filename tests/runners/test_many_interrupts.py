@@ -4,6 +4,8 @@ import operator
 from collections import Counter
 from typing import Annotated
 
+import pytest
+
 from plait.graph import START, Send, State, StateGraph, interrupt
 from plait.runners import answer
 from tests.support.graphs import IDS, App
@@ -63,3 +65,18 @@ async def test_interrupts_are_yielded_without_a_read_each_and_not_once_they_are_
             await app.run(answer({by_invoice((await app.session()).interrupts)[17].id: {}}))
     assert list(by_invoice(yielded)) == [n for n in range(150) if n % 3 and n != 17]
     assert len(reads) < len(yielded) / 2
+
+
+@pytest.mark.parametrize("how", ["cancel", "delete"])
+async def test_no_interrupt_is_yielded_after_the_consumer_has_ended_them_all_however_quickly(
+    how, monkeypatch
+):
+    monkeypatch.setattr("plait.runtime.driver._FRESH_SECONDS", 60)
+    app, yielded = App(payments(9, Counter())), 0
+    async for event in app.runner.run_async(**IDS, new_message="hi"):
+        yielded += event.outcome == "paused"
+        if yielded == 2 and how == "cancel":
+            await app.runner.cancel_run_async(**IDS)
+        elif yielded == 2:
+            await app.service.delete_session(app_name="app", **IDS)
+    assert yielded == 2

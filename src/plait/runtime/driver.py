@@ -38,7 +38,7 @@ from plait.sessions.writer import Item, SessionWriter
 
 logger = logging.getLogger(__name__)
 
-# How long a look at a session's open interrupts is relied on. A run that answers one takes longer.
+# How long a look at a session's open interrupts is relied on, while only other processes can have changed them.
 _FRESH_SECONDS = 0.0005
 
 
@@ -115,9 +115,10 @@ class Driver:
             yield event
         # The consumer may answer from inside its loop, and so settle interrupts that are still to come.
         still_open: Container[str] = ()
-        read_at = -math.inf
+        leases, read_at, changes = self._app.leases, -math.inf, 0
         for other in self._ending.other_interrupts:
-            if time.perf_counter() - read_at > _FRESH_SECONDS:
+            if leases.changes != changes or time.perf_counter() - read_at > _FRESH_SECONDS:
+                changes = leases.changes
                 still_open, read_at = await self._open_interrupts(), time.perf_counter()
             if other.interrupt.id in still_open:
                 yield other

@@ -30,6 +30,8 @@ class Leases:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.recent = RecentSessions()
+        # Grows whenever this process takes or deletes a session, so that what was read before is known to be stale.
+        self.changes = 0
         self._open: dict[SessionKey, SessionWriter] = {}
         self._watchers: dict[asyncio.AbstractEventLoop, tuple[asyncio.Task[None], set[SessionWriter]]] = {}
         # Leases that could not be released because the database was unreachable.
@@ -51,6 +53,7 @@ class Leases:
     ) -> AsyncIterator[SessionWriter]:
         """Lease a session. Changes that the block neither commits nor releases with are dropped."""
         lease, row = await self._acquire_past_upkeep(key, seconds, create)
+        self.changes += 1
         try:
             head = Head.load(row.head)
         except StorageError:

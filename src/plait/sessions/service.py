@@ -361,6 +361,7 @@ class SessionService:
     async def _delete(self, key: SessionKey) -> bool:
         self._leases.recent.take(key)
         await load_before_deleting(key)
+        self._leases.changes += 1
         return await self._storage.delete(key)
 
     async def _rows(self, query: Query) -> AsyncIterator[SessionRow]:
