@@ -1,6 +1,7 @@
 """What code changes in place, in a state that it was given, changes nothing that is stored or cached."""
 
 import copy
+import dataclasses
 import pickle
 from typing import Annotated
 
@@ -103,3 +104,14 @@ async def test_steps_of_a_history_are_independent_and_keep_their_types():
     last.state["log"][0]["n"] = "edited"
     assert first.state["log"] == entries()
     assert ({*map(type, first.state["flags"])}, {*map(type, last.state["flags"])}) == ({int}, {bool})
+
+
+async def test_a_result_and_a_step_can_be_turned_into_dicts():
+    async def reply(state):
+        return {"last_response": "Hello."}
+
+    app = App(chain(reply))
+    result = await app.run()
+    step, *_ = await app.service.get_history(app_name="app", user_id="u", session_id="s")
+    for it in result, step:
+        assert dataclasses.asdict(it)["state"] == it.state

@@ -102,7 +102,10 @@ class Snapshot(dict[str, Any]):
 
     __slots__ = ("_growing", "assigned", "copies", "original")
 
-    def __init__(self, state: Mapping[str, Any], growing: Collection[str]) -> None:
+    def __init__(self, state: Mapping[str, Any], growing: Collection[str] | None = None) -> None:
+        if growing is None:
+            # `dataclasses.asdict` rebuilds a dict by calling its class with pairs.
+            state, growing = dict(state), ()
         super().__init__(state)
         self.original, self._growing = state, growing
         self.copies: dict[str, Any] = {}
