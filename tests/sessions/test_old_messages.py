@@ -3,12 +3,15 @@
 import copy
 import json
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 from pydantic import TypeAdapter
 
 from plait.agents import LlmAgent, Window
-from plait.errors import StorageError
+from plait.errors import RunFailed, StorageError
 from plait.graph import Overwrite, Send, StateGraph, interrupt
 from plait.jsonable import jsonable
 from plait.runners import answer
@@ -184,3 +187,43 @@ async def test_old_messages_that_another_process_deleted_are_an_error_that_says_
     assert result.state["messages"][-1].get_text() == "Re second"
     with pytest.raises(StorageError, match="Another process may have deleted them"):
         result.state["messages"][0]
+
+
+async def test_threads_that_read_old_messages_at_once_share_one_load(service, waits):
+    result = await App(desk(), await long_session(service)).run("second")
+    messages, together = list.copy(result.state["messages"])[:150], threading.Barrier(4)
+
+    def read(_):
+        together.wait()
+        return [message.model_dump() for message in messages]
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(read, range(4))) == [[message.model_dump() for message in PAST]] * 4
+    assert len(waits) == 1
+
+
+async def test_a_database_that_is_away_when_old_messages_are_read_stalls_the_run(monkeypatch):
+    service, outage = await long_session(), StorageError("The server is away.")
+    outage._is_outage, outages = True, [outage]
+
+    async def quote(state):
+        with monkeypatch.context() as patch:
+            if outages:
+                patch.setattr(service._storage, "get", Mock(side_effect=outages.pop()))
+            return {"last_response": state["messages"][1].get_text()}
+
+    app = App(then(quote), service)
+    with pytest.raises(RunFailed, match="The server is away"):
+        await app.run()
+    assert (await app.session()).status == "stalled"
+    assert (await app.resume()).text == "Message 1. "
+
+
+async def test_old_messages_that_were_read_count_towards_the_size_of_the_cache():
+    async def size_after(read):
+        app = App(desk(), await long_session())
+        read((await app.run()).state["messages"])
+        await app.run()
+        return app.service._leases.recent._size
+
+    assert await size_after(list) > await size_after(len)

@@ -1,7 +1,8 @@
 """The session as a run's own code sees it. A long session's events are loaded only for code that reads them."""
 
-from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
+from typing import Any
 
 from plait.events import Event
 from plait.runtime.context import Scope
@@ -9,12 +10,11 @@ from plait.runtime.run import Run
 from plait.sessions import Session
 from plait.sessions.blobs import Blobs, unpack
 from plait.sessions.codec import Codec
-from plait.sessions.deferred import wait_for
+from plait.sessions.deferred import Deferred
 from plait.sessions.keys import STATE_KEY_MESSAGES, STATE_KEY_NODE_RESPONSES
 from plait.sessions.leases import not_found
 from plait.sessions.session import summary
 from plait.sessions.snapshot import CopyOnReadList, uncopied
-from plait.sessions.writer import SessionWriter
 from plait.types import as_content
 
 # A session with no more events than this has them loaded whether or not they will be read.
@@ -37,46 +37,42 @@ def session_at(scope: Scope) -> Session:
     if len(known) == session.event_count:
         return replace(session, events=_visible(known, scope))
 
-    def read_events() -> list[Event]:
-        run.settings.reads_events = True
-        own = [event for event in known if (event.seq or 0) > writer.row.event_count]
-        return _visible(_read_earlier_events(writer) + own, scope)
-
-    return _LazySession.of(session, read_events)
+    own = [event for event in known if (event.seq or 0) > writer.row.event_count]
+    if run.earlier_events is not None:
+        return replace(session, events=_visible(run.earlier_events + own, scope))
+    note_read = partial(setattr, run.settings, "reads_events", True)
+    earlier = Deferred(run.key, "earlier events", partial(_read_earlier_events, run), note_read)
+    values = {field.name: getattr(session, field.name) for field in fields(session)}
+    return _LazySession(**values | {"events": lambda: _visible(earlier.get() + own, scope)})
 
 
 class _LazySession(Session):
-    """A session whose `events` are read on first use."""
+    """Has a function in place of its `events`, and turns into a plain `Session` when they are needed."""
 
-    __slots__ = ("_read_events",)
-    _read_events: Callable[[], list[Event]]
+    __slots__ = ()
 
-    @classmethod
-    def of(cls, session: Session, read_events: Callable[[], list[Event]]) -> Session:
-        lazy = cls(**{field.name: getattr(session, field.name) for field in fields(session)})
-        lazy._read_events = read_events
-        del lazy.events
-        return lazy
-
-    def __getattr__(self, name: str) -> list[Event]:
-        if name != "events":
-            raise AttributeError(f"'Session' object has no attribute {name!r}")
-        self.events = self._read_events()
-        return self.events
+    def __getattribute__(self, name: str) -> Any:
+        get = partial(object.__getattribute__, self)
+        # Comparing, printing, copying and pickling ask for one of the last two.
+        if name in ("events", "__class__", "__reduce_ex__"):
+            if callable(read := get("events")):
+                self.events = read()
+            self.__class__ = Session  # type: ignore[assignment]
+        return get(name)
 
 
-def _read_earlier_events(writer: SessionWriter) -> list[Event]:
-    async def read() -> list[Event]:
-        count = writer.row.event_count
-        trees = list(map(unpack, await writer.storage.events(writer.key, 0, count)))
-        if len(trees) < count:
-            raise not_found(writer.key)
+async def _read_earlier_events(run: Run) -> list[Event]:
+    if run.earlier_events is None:
+        storage, row = run.writer.storage, run.writer.row
+        trees = list(map(unpack, await storage.events(run.key, 0, row.event_count)))
         # Blobs of its own, since the run goes on meanwhile if the caller is a thread.
-        codec = Codec(writer.codec.allowed, Blobs())
-        await codec.blobs.fetch(writer.storage, writer.key, trees)
-        return list(map(codec.decode, trees))
-
-    return wait_for(read())
+        codec = Codec(run.writer.codec.allowed, Blobs())
+        await codec.blobs.fetch(storage, run.key, trees)
+        # The session may have been deleted, and its id used again.
+        if not (now := await storage.read(run.key)) or now.created_at != row.created_at:
+            raise not_found(run.key)
+        run.earlier_events = list(map(codec.decode, trees))
+    return run.earlier_events
 
 
 def _visible(events: list[Event], scope: Scope) -> list[Event]:

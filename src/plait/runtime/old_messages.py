@@ -15,8 +15,10 @@ async def defer_old_messages(run: Run, count: int) -> None:
     """Leave about the first `count` messages in the database, unless this Runner's code is known to read such."""
     writer, settings, blobs = run.writer, run.settings, run.writer.cache.blobs
     if isinstance(blobs.trees, TreesWithDeferred):
-        if settings.reads_old_messages and not blobs.trees.deferred.is_loaded:
-            blobs.size += (await blobs.trees.deferred.load()).size
+        if settings.reads_old_messages or blobs.trees.deferred.is_loaded:
+            old = await blobs.trees.deferred.load()
+            blobs.trees, blobs.deferred = {**old.trees, **blobs.trees}, ()
+            blobs.size += old.size
         return
     if count < FEW_MESSAGES or settings.reads_old_messages or STATE_KEY_MESSAGES in writer.cache.lists:
         return

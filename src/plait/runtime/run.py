@@ -9,7 +9,7 @@ from langgraph.runtime import RunControl
 
 from plait import telemetry
 from plait.errors import Blocked
-from plait.events import InterruptNotice
+from plait.events import Event, InterruptNotice
 from plait.runtime.budget import Budget, Limits
 from plait.runtime.step_log import StepLog
 from plait.sessions.blobs import digest
@@ -62,6 +62,8 @@ class Run:
         self.head, self.key, self.journal = writer.head, writer.key, writer.journal
         self.log = settings.step_log(self) if settings.step_log else StepLog(writer)
         self.budget = Budget(settings.limits, self.head)
+        # The events of earlier runs, once this run's code has had to wait for them.
+        self.earlier_events: list[Event] | None = None
         # The interrupts that are open if the run pauses now, by id.
         self._interrupts: dict[str, OpenInterrupt] = {}
         # Under each path, the interrupts from before this run that it brought no answer to.

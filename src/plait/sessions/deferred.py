@@ -1,7 +1,8 @@
-"""The old messages of a long session, which stay in the database until some code reads one.
+"""The old parts of a long session, which stay in the database until some code reads them.
 
-An agent with a window never does, so its first turn in a process costs the same at any length. The state's `messages`
-is still a whole list. In the old places it has an `UnloadedMessage`, which becomes the real one when it is used.
+An agent with a window never reads its old messages, so its first turn in a process costs the same at any length. The
+state's `messages` is still a whole list. In the old places it has an `UnloadedMessage`, which becomes the real one when
+it is used.
 """
 
 import asyncio
@@ -12,12 +13,12 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import repeat
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 from weakref import WeakSet
 
 from pydantic import BaseModel
 
-from plait.errors import StorageError
+from plait.errors import SessionNotFound, StorageError
 from plait.sessions.blobs import FAN_OUT, Blobs, Tag, Tree
 from plait.storage.base import SessionKey, Storage
 from plait.types import Content, as_content
@@ -36,44 +37,65 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
         return thread.submit(asyncio.run, work).result()
 
 
-class DeferredChunks:
-    """Chunks of a list that are stored, and not loaded. `sizes` has the number of items in each, by its name.
+class Deferred(Generic[T]):
+    """A part of a session that `read` gets from the database when it is first wanted, by any thread and at any time.
 
-    `on_wait` is called if code has to wait for them.
+    `what` names it in errors, and `on_wait` is called if code has to wait for it.
     """
 
     def __init__(
-        self, storage: Storage, key: SessionKey, sizes: dict[str, int], on_wait: Callable[[], None]
+        self,
+        key: SessionKey,
+        what: str,
+        read: Callable[[], Coroutine[Any, Any, T]],
+        on_wait: Callable[[], None],
     ) -> None:
-        self._storage, self.key, self.sizes, self._on_wait = storage, key, sizes, on_wait
-        # Apart from the session's blobs, since these may be loaded by any thread, and after the run.
-        self._blobs: Blobs | None = None
+        self.key, self._what, self._read, self._on_wait = key, what, read, on_wait
+        self._value: T | None = None
+        self._waiting = threading.Lock()
         with _lock:
             _in_use.add(self)
 
     @property
     def is_loaded(self) -> bool:
-        return self._blobs is not None
+        return self._value is not None
 
-    async def load(self) -> Blobs:
-        if self._blobs is None:
+    async def load(self) -> T:
+        if self._value is None:
+            self._value = await self._read()
+        return self._value
+
+    def get(self) -> T:
+        """As `load`, but blocks."""
+        with self._waiting:
+            if self._value is not None:
+                return self._value
+            self._on_wait()
+            try:
+                return wait_for(self.load())
+            except StorageError as error:
+                if error._is_outage:
+                    raise
+                raise StorageError(
+                    f"The {self._what} of session {self.key.session_id!r} are loaded when they are first read, and "
+                    f"that failed. Another process may have deleted them since. {error}"
+                ) from error
+
+
+class DeferredChunks(Deferred[Blobs]):
+    """Chunks of a list, with all that is within them. `sizes` has the number of items in each, by its name."""
+
+    def __init__(
+        self, storage: Storage, key: SessionKey, sizes: dict[str, int], on_wait: Callable[[], None]
+    ) -> None:
+        async def read() -> Blobs:
+            # Apart from the session's blobs, since the run goes on meanwhile if the reader is a thread.
             blobs = Blobs()
-            await blobs.fetch(self._storage, self.key, [[Tag.CHUNK, name] for name in self.sizes])
-            self._blobs = blobs
-        return self._blobs
+            await blobs.fetch(storage, key, [[Tag.CHUNK, name] for name in sizes])
+            return blobs
 
-    def blobs(self) -> Blobs:
-        """Return the chunks and all within them, waiting for the database if need be."""
-        if self._blobs is not None:
-            return self._blobs
-        self._on_wait()
-        try:
-            return wait_for(self.load())
-        except StorageError as error:
-            raise StorageError(
-                f"The old messages of session {self.key.session_id!r} are loaded when they are first read, and that "
-                f"failed. Another process may have deleted them since. {error}"
-            ) from error
+        super().__init__(key, "old messages", read, on_wait)
+        self.sizes = sizes
 
     def messages(self, name: str, decode: Callable[[Blobs, Tree], Any]) -> list[Content]:
         """Return the items of a chunk as unloaded messages."""
@@ -85,7 +107,7 @@ class DeferredChunks:
         return messages
 
     def _item(self, name: str, decode: Callable[[Blobs, Tree], Any], position: int) -> Any:
-        blobs, size = self.blobs(), self.sizes[name]
+        blobs, size = self.get(), self.sizes[name]
         tree: Tree = [Tag.CHUNK, name]
         while size := size // FAN_OUT:
             index, position = divmod(position, size)
@@ -93,18 +115,18 @@ class DeferredChunks:
         return decode(blobs, tree)
 
 
-_in_use: WeakSet[DeferredChunks] = WeakSet()
+_in_use: WeakSet[Deferred[Any]] = WeakSet()
 _lock = threading.Lock()
 
 
 async def load_before_deleting(key: SessionKey) -> None:
-    """Load the old messages of a session that this process still refers to, as a run's result may."""
+    """Load the parts of a session that this process still refers to, as a run's result may."""
     with _lock:
-        wanted = [chunks for chunks in _in_use if chunks.key == key]
-    for chunks in wanted:
+        wanted = [part for part in _in_use if part.key == key]
+    for part in wanted:
         # A session that is damaged, or gone already, must not hold up the deletion.
-        with suppress(StorageError):
-            await chunks.load()
+        with suppress(StorageError, SessionNotFound):
+            await part.load()
 
 
 class TreesWithDeferred(dict[str, Tree]):
@@ -115,7 +137,7 @@ class TreesWithDeferred(dict[str, Tree]):
         self.deferred = deferred
 
     def __missing__(self, name: str) -> Tree:
-        return self.deferred.blobs().trees[name]
+        return self.deferred.get().trees[name]
 
 
 class UnloadedMessage(Content):
@@ -130,10 +152,13 @@ class UnloadedMessage(Content):
 
 def loaded(message: T) -> T:
     """Load an `UnloadedMessage` in place. Another thread may be doing the same."""
-    read, position = _get(message, _READ), _get(message, _POSITION)
-    if read is not None and position is not None:
-        stored = as_content(read(position))
-        for name in "__dict__", "__pydantic_fields_set__", _READ, _POSITION:
-            _set(message, name, getattr(stored, name))
-    _set(message, "__class__", Content)
+    with _lock:
+        if type(message) is not UnloadedMessage:
+            return message
+        read, position = _get(message, _READ), _get(message, _POSITION)
+    stored = as_content(read(position))
+    with _lock:
+        if type(message) is UnloadedMessage:
+            for name in "__dict__", "__pydantic_fields_set__", _READ, _POSITION, "__class__":
+                _set(message, name, getattr(stored, name))
     return message
