@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -227,3 +228,31 @@ async def test_old_messages_that_were_read_count_towards_the_size_of_the_cache()
         return app.service._leases.recent._size
 
     assert await size_after(list) > await size_after(len)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_a_random_conversation_in_two_processes_is_the_same_as_with_every_message_loaded(
+    seed, monkeypatch
+):
+    async def act(state):
+        messages = list.copy(state["messages"])
+        return {
+            "drop": lambda: {"messages": Overwrite(messages[8:])},
+            "repeat": lambda: {"messages": messages[:64]},
+            "quote": lambda: {"last_response": messages[len(messages) // 5].get_text()},
+        }.get(state["user_input"], dict)()
+
+    async def converse():
+        rng, service, results = random.Random(seed), await long_session(), []
+        apps = [App(then(act), new_process(service)) for _ in range(2)]
+        for _ in range(30):
+            if rng.random() < 0.3:
+                apps[rng.randrange(2)] = App(then(act), new_process(service))
+            if rng.random() < 0.05:
+                await service.prune(keep_steps=1)
+            results.append(await rng.choice(apps).run(rng.choice(["hi"] * 9 + ["drop", "repeat", "quote"])))
+        return [(result.text, result.state["messages"]) for result in results], await stored(service)
+
+    deferring = await converse()
+    monkeypatch.setattr(old_messages, "FEW_MESSAGES", 10**6)
+    assert deferring == await converse()

@@ -43,7 +43,8 @@ def session_at(scope: Scope) -> Session:
     note_read = partial(setattr, run.settings, "reads_events", True)
     earlier = Deferred(run.key, "earlier events", partial(_read_earlier_events, run), note_read)
     values = {field.name: getattr(session, field.name) for field in fields(session)}
-    return _LazySession(**values | {"events": lambda: _visible(earlier.get() + own, scope)})
+    values["events"] = lambda: _visible(earlier.get() + own, scope)
+    return _LazySession(**values)
 
 
 class _LazySession(Session):
