@@ -106,10 +106,10 @@ class Customer:
         for event in (await self._session()).events:
             if event.outcome == "failed":
                 assert "taken up 3 times" in event.error_message, f"a run failed: {event.error_message}"
-                raise GivenUp
+                raise GivenUp(event.error_message)
             if why := (event.custom_metadata or {}).get("learning_failed"):
                 assert "can't be reached" in why, f"learning failed: {why}"
-                raise GivenUp
+                raise GivenUp(why)
 
     async def _session(self, **options):
         sessions = self._runner.session_service
@@ -134,12 +134,14 @@ async def trial(site, total, rng, servers=(), *, customers=12, crash_every=25, d
                 counts["conversations"] += 1
                 if counts["conversations"] % 20 == 0:
                     print(dict(counts), file=sys.stderr, flush=True)
-            except GivenUp:
+                continue
+            except GivenUp as why:
                 counts["given up"] += 1
+                print(f"{user} was given up: {why}", flush=True)
             except (AssertionError, TimeoutError) as error:
                 problems[user] = repr(error)
                 print(f"{user}: {error!r:.2000}", flush=True)
-                (site.folder / f"{user}.pickle").write_bytes(pickle.dumps((await one.evidence(), calm)))
+            (site.folder / f"{user}.pickle").write_bytes(pickle.dumps((await one.evidence(), calm)))
 
     async with runner.session_service, runner.memory:
         with Faults(site, book, rng, counts) as faults:
@@ -179,8 +181,8 @@ def main():
             f"{counts['lapses']} of them after a lease lapsed in an unharmed process.",
             flush=True,
         )
-        if problems:
-            is_clean = False
+        is_clean &= not problems
+        if problems or counts["given up"]:
             print(f"The evidence is in {folder}.", flush=True)
         else:
             shutil.rmtree(folder)
