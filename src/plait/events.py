@@ -88,12 +88,16 @@ class ModelExecutionMetadata(Execution):
 
 
 class ToolExecutionMetadata(Execution):
-    """A tool call started, finished or failed. Its arguments and result are JSON text."""
+    """A tool call started, finished or failed. Its arguments and result are JSON text.
+
+    `rejected` is true at the end of a call that did not run because its approval was refused.
+    """
 
     tool_name: str
     tool_id: str
     input_args: str | None = None
     output_result: str | None = None
+    rejected: bool | None = None
 
 
 class EventActions(Data):

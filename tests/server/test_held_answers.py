@@ -66,6 +66,20 @@ async def test_of_two_held_answers_to_one_interrupt_at_most_one_is_accepted(serv
     assert statuses.count(200) == len(await client.api.state.plait.app.inbox("u", "s").queue()) <= 1
 
 
+async def test_held_answer_outlasts_its_server_and_is_applied_once(serve):
+    branches = Branches()
+    client = await serve(branches.graph)
+    _, second, third = await branches.answer_first(client)
+    assert [await hand_in(client, id, False) for id in (second, third)] == [200, 200]
+    await client.api.state.plait.drain()
+    assert branches.heard == []
+
+    branches.go_on.set()
+    successor = await serve(branches.graph, client.runner.session_service)
+    await successor.reaches("completed")
+    assert sorted(branches.heard) == [False, False, True]
+
+
 async def test_cancel_drops_a_held_answer(serve):
     branches = Branches()
     client = await serve(branches.graph)

@@ -18,6 +18,14 @@ PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 ) + bytes([0xFB, 0xFF] * 6)
 
+HAND_OVER = """(element, [how, name, type, content]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([content], name, { type }));
+    const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+    const event = new (how === "paste" ? ClipboardEvent : DragEvent)(how, options);
+    return element.dispatchEvent(event) ? "left to the browser" : "taken";
+}"""
+
 REPLY = """# Plan
 **Bold** and `code`
 
@@ -34,6 +42,7 @@ REPLY = """# Plan
 
 <button class="button primary">Approve</button> ![chart](https://example.com/pixel.png)
 [Approve](https://example.com/pay) [run](javascript:alert(1)) [here](v1/sessions) [there](//example.com)
+[pay &#x202e;](https://moc.knab.example) <https://bank.example@example.org/>
 """
 
 
@@ -52,7 +61,10 @@ async def test_markdown_is_rendered_without_html_images_or_controls(visitor, sta
 
     await expect(reply).to_contain_text('<button class="button primary">Approve</button>')
     await expect(reply.locator("button, .button, img, b")).to_have_count(0)
-    await expect(reply.get_by_role("link")).to_have_text(["Image: chart", "Approve"])
+    await expect(reply.get_by_role("link")).to_have_text(
+        ["Image: chart", "Approve", "pay [U+202E]", "https://bank.example@example.org/"]
+    )
+    await expect(reply).to_contain_text("@example.org/ (example.org)")
     await expect(reply).to_contain_text("Approve (example.com)")
     await expect(reply).to_contain_text("here (v1/sessions)")
 
@@ -93,8 +105,35 @@ async def test_attached_files_reach_the_model_and_all_files_are_shown(visitor, s
     for kind in ("user", "tool"):
         await expect(visitor.chat.locator(f'[data-kind="{kind}"] img')).to_have_js_property("naturalWidth", 1)
     async with page.expect_download() as saved:
-        await visitor.press("text/html, 25 bytes")
+        await visitor.press("HTML file, 25 bytes")
     assert (await (await saved.value).path()).read_bytes() == files[1]["buffer"]
+    assert (await saved.value).suggested_filename == "file.html"
+
+
+async def test_files_are_pasted_or_dropped_anywhere_and_none_is_opened(visitor, start):
+    page, client = visitor.page, await start(chain(echo))
+    await client.say()
+    await visitor.open(client)
+    await visitor.sees_status("completed")
+    attached = page.get_by_role("list", name="Attached files").get_by_role("listitem")
+    svg = '<svg xmlns="http://www.w3.org/2000/svg"><image href="pixel.png"/></svg>'
+    for count, (where, how, *file) in enumerate(
+        [
+            ("#message", "paste", "logo.svg", "image/svg+xml", svg),
+            ("#graph", "drop", "main.py", "", "print('é')"),
+            ("#message", "drop", "run", "application/x.bat", "\0"),
+        ],
+        1,
+    ):
+        assert await page.locator(where).evaluate(HAND_OVER, [how, *file]) == "taken"
+        await expect(attached).to_have_count(count)
+    await visitor.press("Send")
+    sent = visitor.chat.locator('[data-kind="user"]').last
+    await expect(sent.get_by_role("button")).to_contain_text(["SVG file", "TXT file", "application/x.bat"])
+    await expect(sent.locator("img, image")).to_have_count(0)
+    async with page.expect_download() as saved:
+        await sent.get_by_role("button").last.click()
+    assert (await saved.value).suggested_filename == "file.bin"
 
 
 async def test_file_over_the_servers_limit_is_refused_and_the_draft_stays(visitor, start):

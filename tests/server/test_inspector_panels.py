@@ -233,7 +233,7 @@ async def test_form_gives_back_any_value_of_any_schema_that_is_not_touched(ada, 
           const { objectForm } = await import("./parts/form.js");
           return properties.map((property) => {
             const schema = { $defs: { Tree }, properties: { constructor: property }, required: ["constructor"] };
-            objectForm(schema).read({ lenient: true });
+            objectForm(schema).read([]);
             return JSON.stringify(values.map((value) => objectForm(schema, { constructor: value }).read().constructor));
           });
         }""",
@@ -280,12 +280,19 @@ async def test_options_show_as_written_and_reject_needs_only_what_the_schema_ins
     await ada.press("Approve")
     await is_blamed(box(inbox, "euros"), "required")
     ada.expects_failed_requests("409")
+    placeholders = ada.page.get_by_role("dialog", name="Reject with placeholders?")
     await ada.press("Reject")
+    await expect(placeholders.get_by_role("term")).to_have_text(["euros", "until"])
+    await ada.press("Reject", placeholders)
     await is_blamed(box(inbox, "reason"), "too short")
     await box(inbox, "reason").fill("No budget")
-    await ada.press("Reject")
+    await ada.press("Reject", inbox)
+    await ada.press("Cancel", placeholders)
+    await box(inbox, "euros").fill("5")
+    await box(inbox, "until").fill("2030-01-02")
+    await ada.press("Reject", inbox)
     [(_, grant)] = await until(lambda: heard)
-    assert (grant.status, grant.reason) == ("rejected", "No budget")
+    assert (grant.status, grant.reason, grant.euros) == ("rejected", "No budget", 5)
 
 
 async def test_deleting_a_users_last_memory_leaves_their_empty_list_and_the_keyboard_nearby(

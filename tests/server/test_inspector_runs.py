@@ -7,6 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from plait.agents import LlmAgent, Window
+from plait.errors import ToolError
 from plait.evals import Recording
 from plait.graph import Send, State, StateGraph, interrupt
 from plait.testing import ScriptedModel, tool_call
@@ -145,6 +146,16 @@ async def test_called_agent_and_rejected_call_are_named_as_such(visitor, start):
         await expect(panel.get_by_role("button", name=re.compile("^pay .*rejected"))).to_be_visible()
         await expect(panel.locator('[data-status="failed"]')).to_have_count(0)
     await expect(visitor.chat.get_by_text("called as a tool")).to_have_count(1)
+
+
+async def test_tool_that_ran_and_failed_is_not_called_rejected_whatever_its_error_says(visitor, start):
+    def pay():
+        raise ToolError("A person rejected this call, so it did not run.")
+
+    client = await start(LlmAgent("desk", model=ScriptedModel([tool_call("pay"), "Oh."]), tools=[pay]))
+    await client.say()
+    await visitor.open(client)
+    await expect(visitor.chat.locator(".call")).to_have_attribute("data-status", "failed")
 
 
 async def test_model_call_shows_its_cost_and_whole_request_with_the_summary(visitor, start, tmp_path):

@@ -7,7 +7,7 @@ from fastapi import HTTPException
 from playwright.async_api import expect
 
 from plait.graph import State, interrupt
-from tests.server.harness import S, echo, refunds
+from tests.server.harness import Gate, S, echo, refunds
 from tests.server.test_held_answers import Branches
 from tests.support.graphs import chain
 
@@ -53,6 +53,17 @@ async def test_page_empties_when_its_user_is_no_longer_the_caller(visitor, start
     await expect(page.get_by_role("textbox", name="Message", include_hidden=True)).to_have_value("")
     stored = await page.evaluate("JSON.stringify([sessionStorage, localStorage])")
     assert "secret" not in await page.content() + page.url + stored
+
+
+async def test_page_empties_when_a_sign_in_page_comes_in_place_of_its_data(visitor, start):
+    client = await start(chain(echo))
+    await client.say("secret plan")
+    await visitor.open(client)
+    await visitor.sees("You said secret plan")
+    await visitor.page.route("**/v1/app", lambda route: route.fulfill(body="Hello", content_type="text/html"))
+    await visitor.sees("Sign in first.", visitor.page)
+    assert "secret" not in await visitor.page.content()
+    await visitor.page.unroute("**/v1/app")
 
 
 async def test_draft_outlasts_a_reload_but_is_not_shown_to_the_next_user(visitor, start):
@@ -175,6 +186,49 @@ async def test_card_that_a_colleague_answers_keeps_its_place_under_the_pointer(v
     assert await card.bounding_box() == pytest.approx(place, abs=1)
     await page.mouse.move(0, 0)
     await expect(visitor.chat.get_by_role("button", name="Approve")).to_be_in_viewport()
+
+
+async def test_card_shows_unseen_characters_and_closes_when_its_id_is_asked_again(visitor, start):
+    accounts = ["\u202e4321", "9999"]
+
+    async def pay(state):
+        interrupt({"title": "Pay?", "account": accounts[0], "options": ["approved", "rejected"]})
+
+    client = await start(chain(pay))
+    await client.say()
+    await visitor.open(client, tab="inbox")
+    await visitor.sees("[U+202E]4321", visitor.details)
+    await visitor.open_tab("Timeline")
+    await client.post(f"{S}/cancel")
+    del accounts[0]
+    await client.post(f"{S}/resume")
+    await visitor.sees("9999")
+    inbox = await visitor.open_tab("Inbox")
+    await expect(inbox.get_by_role("form")).to_contain_text(["Withdrawn", "9999"])
+    await expect(inbox.get_by_role("button", name="Approve")).to_have_count(1)
+
+
+async def test_nothing_that_takes_a_buttons_place_gets_its_click(visitor, start):
+    page, gate = visitor.page, Gate()
+    client = await start(gate.graph)
+    await visitor.visit(f"{client.base_url}/")
+    await visitor.say("first")
+    await visitor.press("Cancel run")
+    await visitor.press("Resume")
+    await visitor.sees_status("running")
+    # The second half of a double click.
+    await page.get_by_role("button", name="Cancel run").hover()
+    await page.mouse.down(click_count=2)
+    await page.mouse.up(click_count=2)
+
+    sessions = page.locator("#sessions .choice")
+    await sessions.hover()
+    gate.opened.set()
+    await visitor.sees_status("completed")
+    await client.say("second")
+    await expect(sessions).to_contain_text(["first", "second"])
+    await page.mouse.move(0, 0)
+    await expect(sessions).to_contain_text(["second", "first"])
 
 
 async def test_messages_are_queued_behind_a_run_and_a_pause_and_shown(visitor, start):

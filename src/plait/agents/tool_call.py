@@ -60,7 +60,7 @@ class ToolStep(Step[T]):
     def __init__(self, scope: Scope, place: Scope, request: FunctionCall) -> None:
         super().__init__(scope, "result")
         self.place, self.request, self.args = place, request, request.args
-        self.was_edited = False
+        self.was_edited = self._was_rejected = False
         self._hooks: Hooks | None = None
         self._started: float | None = None
         # How many approvals were answered with other arguments or were for others, and what the last one allows.
@@ -189,6 +189,7 @@ class ToolStep(Step[T]):
         while True:
             answer = ask(self.place, asked_as, payload, response_schema=schema, tool=tool.name, **terms)
             if answer["status"] != "approved":
+                self._was_rejected = True
                 raise ToolError(
                     f"A person rejected this call, so it did not run. {answer.get('note', '')}".strip()
                 )
@@ -208,6 +209,8 @@ class ToolStep(Step[T]):
         elif self._started is None:
             # A call that is refused has a start too.
             self.report(ExecutionPhase.START)
+            if self._was_rejected and phase is ExecutionPhase.ERROR:
+                facts["rejected"] = True
         metadata = ToolExecutionMetadata(
             phase=phase,
             node_id=self.place.attempt.node_id,

@@ -50,11 +50,11 @@ export class Api {
     for (;;) {
       const token = sessionStorage.getItem(TOKEN_KEY);
       const response = await send(method, path, token, options);
-      if (response.ok) return response;
-      // An app that signs people in may answer with its sign-in page.
-      const isRedirect = response.type === "opaqueredirect";
-      if (isRedirect || response.status === 401 || response.status === 403) this.onDenied(path);
-      if (isRedirect) throw new ApiError(401, "Sign in first.");
+      // An app that signs people in may answer with its sign-in page, or send them there.
+      const isSignIn = response.type === "opaqueredirect" || (response.ok && /^text\/html/i.test(response.headers.get("Content-Type")));
+      if (response.ok && !isSignIn) return response;
+      if (isSignIn || response.status === 401 || response.status === 403) this.onDenied(path);
+      if (isSignIn) throw new ApiError(401, "Sign in first.");
       // Without this header it is the host app's own sign-in that refuses, which no token mends.
       if (response.status !== 401 || !/bearer/i.test(response.headers.get("WWW-Authenticate"))) throw await refusal(response);
       if (token === sessionStorage.getItem(TOKEN_KEY)) {

@@ -5,6 +5,7 @@ import { detailsPanel } from "./panels/details.js";
 import { askForToken, frame } from "./panels/frame.js";
 import { graphPanel } from "./panels/graph.js";
 import { sessionsPanel } from "./panels/sessions.js";
+import { ignoreStrayClicks } from "./parts/controls.js";
 
 // A panel builds its elements once, and returns the function that brings them up to date.
 const app = new App(new Api(askForToken), render);
@@ -26,6 +27,7 @@ function render() {
   (isUsable ? focused : panel?.querySelector('#message, [role="tab"][aria-selected="true"], [type="search"]'))?.focus();
 }
 
+ignoreStrayClicks();
 render();
 document.getElementById("message").focus();
 app.start();

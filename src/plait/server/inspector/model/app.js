@@ -1,6 +1,7 @@
 // What the panels share: the server's data, and what the person is looking at. The address holds the latter.
 
 import { confirmCaller } from "./caller.js";
+import { draftFor } from "./drafts.js";
 import { same } from "./json.js";
 import { Listing, Resource, sleep } from "./resource.js";
 import { Session, sessionPath, submit } from "./session.js";
@@ -192,6 +193,7 @@ export class App {
   async deleteSession({ user, id }) {
     if (this.session.is(user, id)) this.session.rest();
     await this.api.call("DELETE", sessionPath(user, id));
+    draftFor({ exists: true, user, id }).edit({ text: "", files: [] });
     if (this.session.is(user, id)) this.open(user);
     this.refresh();
   }

@@ -5,6 +5,10 @@ import { forgetDrafts, restoreDrafts } from "./drafts.js";
 const KEY = `plait.caller ${location.pathname}`;
 let isConfirmed = false;
 
+// A browser keeps a page that was left, and Back would show it as it was, to whoever has signed in since.
+addEventListener("pagehide", () => (document.body.style.display = "none"));
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+
 /** The server now takes the page for the caller in `about`, or with `null`, for nobody. False if the page is leaving. */
 export function confirmCaller(about) {
   const now = about && JSON.stringify([about.user_id, about.roles]);

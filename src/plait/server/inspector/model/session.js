@@ -178,6 +178,8 @@ export class Session {
 
   #take(event) {
     this.transcript.apply(event);
+    // A cancel drops the held answers, and a resume asks again under the same ids.
+    if (event.outcome === "cancelled") this.answers.clear();
     if (this.loading) return this.#reconcile();
     if (event.outcome) this.#listener.ended(event);
     else if (event.author === "user" && this.queue.value?.items.length) this.queue.refresh();

@@ -2,8 +2,6 @@
 // A span has a period for each stretch of its work between pauses.
 
 const isOver = (span) => ["done", "failed", "rejected"].includes(span.status);
-// How the tool loop begins the error of a call that a person said no to.
-const REJECTED = "A person rejected this call";
 const isWithin = (path, outer) => `${path}/`.startsWith(`${outer}/`);
 // Of a node's parallel runs, the one to show.
 const URGENCY = ["running", "waiting", "failed", "stopped", "done"];
@@ -60,7 +58,7 @@ export class Trace {
 
   #finish(span, { execution, actions }) {
     const { phase, duration = 0, error, usage } = execution;
-    span.status = phase === "complete" ? "done" : span.kind === "tool" && error?.startsWith(REJECTED) ? "rejected" : "failed";
+    span.status = phase === "complete" ? "done" : execution.rejected ? "rejected" : "failed";
     // A node that paused reports only the time since its answer.
     const [last, earlier] = [span.periods.at(-1), span.periods.slice(0, -1)];
     // A start may be reported late, or for a later try not at all.

@@ -65,6 +65,7 @@ function question(element, item, app) {
     const folds = isClosed && (!card || (!session.transcript.questions.size && (own || (item.withdrawn && !element.matches(":hover")))));
     const state = shown === "folded" || folds ? "folded" : item.withdrawn ? "withdrawn" : item.isDefault ? "expired" : item.answer ? "answered" : answer ? "sent" : "open";
     if (state === shown) return;
+    if (shown === "open" && !own && item.answer) element.dispatchEvent(new Event("answeredelsewhere", { bubbles: true }));
     shown = state;
     if (state === "folded") return show(element, folded(item));
     if (state === "open" || !card) show(element, (card = questionCard(interrupt, send, { isOperator: app.isOperator })));

@@ -37,6 +37,8 @@ export function chatPanel(root, app) {
   const resizes = new ResizeObserver(keepEnd);
   for (const element of [scroller, list]) resizes.observe(element);
   scroller.addEventListener("pointerleave", keepEnd);
+  // Nothing tells where a finger is about to land.
+  list.addEventListener("answeredelsewhere", () => (pinned &&= matchMedia("(hover: hover)").matches));
 
   async function showEarlier() {
     const shown = session;

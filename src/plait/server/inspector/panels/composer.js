@@ -16,16 +16,16 @@ export function composer(root, app, onSend) {
   const steer = button("Steer", () => (input.focus(), submit("steer")), { title: "Add this message to the running turn" });
   const send = h("button.button.primary.square", { type: "submit", "aria-label": "Send" }, icon("send"));
   const [report, controls, attached] = [h("div"), h("div.controls"), h("ul.attached", { "aria-label": "Attached files" })];
-  const handlers = {
-    onsubmit: (event) => (event.preventDefault(), input.focus(), submit("queue")),
-    ondragover: (event) => event.dataTransfer.types.includes("Files") && event.preventDefault(),
-    ondrop: (event) => take(event, event.dataTransfer.files),
-  };
-  const form = h("form", handlers, iconButton("attach", "Attach files", () => chooser.click()), chooser, input, steer, send);
+  const onsubmit = (event) => (event.preventDefault(), input.focus(), submit("queue"));
+  const form = h("form", { onsubmit }, iconButton("attach", "Attach files", () => chooser.click()), chooser, input, steer, send);
   show(root, report, controls, attached, form);
   const drawControls = runControls(controls, app, report, input);
   const syncFiles = rows(attached, fileRow);
   let session, draft;
+
+  // Wherever a file is dropped, the browser would otherwise open it.
+  for (const kind of ["dragover", "drop"]) addEventListener(kind, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+  addEventListener("drop", (event) => form.checkVisibility() && !document.querySelector("dialog") && take(event, event.dataTransfer.files));
 
   function onkeydown(event) {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

@@ -7,8 +7,9 @@ import { reveal } from "../parts/form.js";
 import { ago } from "../parts/format.js";
 import { questionCard, settleCard } from "../parts/question.js";
 
+const idOf = ({ user_id, session_id, id }) => JSON.stringify([user_id, session_id, id]);
 // A question that was withdrawn may be asked again under the same id.
-const keyOf = (approval) => JSON.stringify([approval.user_id, approval.session_id, approval.id, approval.asked_at]);
+const keyOf = (approval) => `${idOf(approval)} ${approval.asked_at}`;
 
 export function inboxPanel(root, app) {
   let cards = [];
@@ -37,7 +38,11 @@ export function inboxPanel(root, app) {
       if (earlier) earlier.ask(approval);
       else if (room-- > 0) cards.push(new Card(approval, app));
     }
-    for (const card of cards) if (!listedKeys.has(keyOf(card.approval))) card.lookUp();
+    for (const card of cards.filter(({ approval }) => !listedKeys.has(keyOf(approval)))) {
+      // Its buttons would answer the newer question, which may differ.
+      if (approvals.some((other) => idOf(other) === idOf(card.approval))) card.close({ status: "withdrawn" });
+      else card.lookUp();
+    }
     syncCards(cards);
   }
 
@@ -96,16 +101,20 @@ class Card {
 
   /** Ask what became of a question that is not listed: once for each poll, since it may only be on a later page. */
   async lookUp() {
-    const { api, beat, changed } = this.#app;
+    const { api, beat } = this.#app;
     if (this.isClosed || this.#lookedUpAt === beat) return;
     this.#lookedUpAt = beat;
     const { approval } = this;
     const query = { user: approval.user_id, session: approval.session_id };
     const outcome = await api.call("GET", ["approvals", approval.id], { query }).catch(({ status }) => status === 404 && { status: "closed" });
-    if (!outcome || outcome.status === "open" || approval !== this.approval || this.isClosed) return;
+    if (outcome && outcome.status !== "open" && approval === this.approval) this.close(outcome);
+  }
+
+  close(outcome) {
+    if (this.isClosed) return;
     this.isClosed = true;
-    settleCard(this.#form, approval, outcome);
-    changed();
+    settleCard(this.#form, this.approval, outcome);
+    this.#app.changed();
   }
 
   update() {

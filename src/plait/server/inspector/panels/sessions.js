@@ -18,7 +18,10 @@ export function sessionsPanel(root, app) {
   let naming = Promise.resolve();
   const firstMessage = (session) => (naming = naming.then(() => readFirstMessage(app.api, session)));
   const sync = rows(list, (session) => sessionRow(session, firstMessage(session), app), keyOf);
-  const { element, render } = listed(app.sessions, list, sync, () =>
+  let shown = [];
+  list.addEventListener("pointerleave", app.changed);
+  const syncInPlace = (latest) => sync((shown = latest.length && list.matches(":hover") ? inPlace(shown, latest) : latest));
+  const { element, render } = listed(app.sessions, list, syncInPlace, () =>
     app.search
       ? empty("search", "No sessions", `No session or user has ${app.search} in their id.`)
       : empty("chat", "No sessions yet", "Your first message starts one."),
@@ -31,6 +34,9 @@ export function sessionsPanel(root, app) {
     settle();
   };
 }
+
+/** The sessions as they are now, in the places that they had, so that none slides under the pointer. New ones go last. */
+const inPlace = (shown, latest) => [...new Map([...shown, ...latest].map((session) => [keyOf(session), session])).values()];
 
 async function readFirstMessage(api, { user_id, id }) {
   const page = await api.call("GET", sessionPath(user_id, id, "events"), { query: { limit: 1 } }).catch(() => null);

@@ -60,6 +60,19 @@ export function statusMark(status) {
   return h("span.mark", { "data-status": status, role: "img", "aria-label": status, title: status }, icon(status));
 }
 
+/** The first half of a double click may put another button under the pointer, such as Cancel where Resume was. */
+export function ignoreStrayClicks() {
+  let first;
+  const check = (event) => {
+    const pressed = event.target.closest("button");
+    if (event.detail < 2) first = pressed;
+    if (!pressed || pressed === first) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  document.addEventListener("click", check, { capture: true });
+}
+
 /** Run `work` for a form or a card, once at a time, and show in `report` why it failed. True if it didn't. */
 export async function attempt(owner, report, work) {
   if (owner.ariaBusy === "true") return false;

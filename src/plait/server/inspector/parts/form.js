@@ -14,7 +14,7 @@ const CONTROLS = "input, select, textarea";
 
 /**
  * `{element, read, blame}`. `read()` gives the object, or marks the fields that are wrong and throws.
- * With `{lenient: true}` it never throws: a wrong field is left out, or is given an empty value if it is required.
+ * `read(standIns)` leaves a wrong field out, or if it is required, gives it an empty value and adds `[name, value]` to that list.
  * `blame(text)` shows a server's error at the fields that it names, and gives the first of them.
  */
 export function objectForm(schema, initial = {}, label = "Answer") {
@@ -23,10 +23,19 @@ export function objectForm(schema, initial = {}, label = "Answer") {
   const top = objectEditor(described, initial, { root: schema, parents: [described.$ref] });
   const element = h("div.fields", {}, top.content);
 
-  function read({ lenient = false } = {}) {
+  function read(standIns) {
     clearComplaints(element);
     const wrong = [];
-    const value = top.read(lenient ? null : wrong);
+    const mark = (one, error) => {
+      complain(one.element, error.message);
+      wrong.push(one);
+    };
+    const replace = ({ name, property, required }) => {
+      if (!required) return undefined;
+      standIns.push([name, emptyValue(property)]);
+      return emptyValue(property);
+    };
+    const value = top.read(standIns ? replace : mark);
     if (!wrong.length) return value;
     reveal(wrong[0].element);
     throw new Error(`Nothing was sent. Check ${wrong.map(({ name }) => name).join(", ")}.`);
@@ -85,7 +94,7 @@ function deepest(editor, [name, ...rest]) {
 const controlsOf = (element) => [...element.querySelectorAll(CONTROLS)];
 const typedIn = (element) => controlsOf(element).map((one) => (one.type === "checkbox" ? one.checked : [one.value, one.validity.badInput]));
 
-/** One property or item: its label, its editor and its means to say null. `read(wrong)` adds it to `wrong` if it is. */
+/** One property or item: its label, its editor and its means to say null. If it is wrong, `read(onWrong)` gives what `onWrong` does. */
 function member(name, declared, given, required, { root, parents }) {
   const property = resolved(declared, root);
   const value = given === undefined ? property.default : given;
@@ -99,21 +108,19 @@ function member(name, declared, given, required, { root, parents }) {
   const isNull = property.nullable && nullBox(name, element, editor, value === null);
   const untouched = typedIn(element);
 
-  function typed(wrong) {
+  function typed(onWrong) {
     if (same(typedIn(element), untouched) && (given !== undefined || !required)) return given;
     if (isNull?.checked) return null;
-    const now = editor.read(wrong);
+    const now = editor.read(onWrong);
     if (required && (now === undefined || (now === "" && given === undefined))) throw new Error("This is required.");
     return now;
   }
 
-  function read(wrong) {
+  function read(onWrong) {
     try {
-      return typed(wrong);
+      return typed(onWrong);
     } catch (error) {
-      if (!wrong) return required ? emptyValue(property) : undefined;
-      complain(element, error.message);
-      wrong.push({ name, element });
+      return onWrong({ name, element, property, required }, error);
     }
   }
   return { name, element, read, child: editor.child };
@@ -152,7 +159,7 @@ function objectEditor({ properties, required }, value, place) {
   );
   return {
     content: h("div.fields", {}, members.map(({ element }) => element)),
-    read: (wrong) => ({ ...value, ...Object.fromEntries(members.map(({ name, read }) => [name, read(wrong)])) }),
+    read: (onWrong) => ({ ...value, ...Object.fromEntries(members.map(({ name, read }) => [name, read(onWrong)])) }),
     child: (name) => members.find((one) => one.name === name),
   };
 }
@@ -186,7 +193,7 @@ function listEditor(declared, items, place) {
   for (const item of items) add(item);
   return {
     content: h("div", {}, list, more),
-    read: (wrong) => [...members].map((one) => one.read(wrong)),
+    read: (onWrong) => [...members].map((one) => one.read(onWrong)),
     child: (index) => [...members][index],
   };
 }

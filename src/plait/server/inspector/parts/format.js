@@ -24,6 +24,11 @@ export function clip(text, length) {
   return text.length > length ? `${text.slice(0, length - 1).toWellFormed()}…` : text;
 }
 
+/** The text with each of `characters` written as its code. By default, those that can't be seen, but for the joiners that scripts and emoji need. */
+export function spelled(text, characters = /(?![\u200c\u200d])\p{Cf}/gu) {
+  return text.replace(characters, (one) => `[U+${one.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}]`);
+}
+
 export function fileSize(bytes) {
   if (bytes < 1000) return plural(bytes, "byte");
   return bytes < 1e6 ? `${Math.round(bytes / 1000)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;

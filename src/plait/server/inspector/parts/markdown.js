@@ -2,12 +2,14 @@
 
 import markdownIt from "../vendor/markdown-it.js";
 import { h } from "./dom.js";
-import { clip } from "./format.js";
+import { clip, spelled } from "./format.js";
 import { longText } from "./tree.js";
 
 // A reply that streams is parsed anew for each frame.
 const MAX_LENGTH = 50_000;
 const TAGS = new Set(["p", "ul", "ol", "li", "blockquote", "em", "strong", "s", "table", "thead", "tbody", "tr", "th", "td"]);
+// These turn the text after them around, a link's host included.
+const REORDERING = /[\u202a-\u202e\u2066-\u2069]/g;
 // A tag is recognised only so that it is shown exactly as it was written.
 const parser = markdownIt({ html: true, breaks: true }).disable("html_block");
 
@@ -37,12 +39,13 @@ function container(token) {
 }
 
 function leaf(token) {
-  if (token.type === "code_inline") return h("code", {}, token.content);
-  if (token.type === "fence" || token.type === "code_block") return h("pre", {}, h("code", {}, token.content));
+  const text = spelled(token.content, REORDERING);
+  if (token.type === "code_inline") return h("code", {}, text);
+  if (token.type === "fence" || token.type === "code_block") return h("pre", {}, h("code", {}, text));
   if (token.type === "softbreak" || token.type === "hardbreak") return h("br");
   if (token.type === "hr") return h("hr");
-  if (token.type !== "image") return token.content;
-  const image = h("span", {}, link(token.attrGet("src"), `Image: ${token.content || "untitled"}`));
+  if (token.type !== "image") return text;
+  const image = h("span", {}, link(token.attrGet("src"), `Image: ${text || "untitled"}`));
   finish(image.firstChild);
   return image;
 }
@@ -53,8 +56,9 @@ function link(address, text) {
   return isWeb ? h("a", { href: address, target: "_blank", rel: "noopener noreferrer" }, text) : h("span", { "data-address": address }, text);
 }
 
-/** A link says where it leads, unless its text is its address. */
+/** A link says where it leads, unless its text is its address and begins with the host. */
 function finish(element) {
   const address = element.getAttribute("href") ?? element.dataset.address;
-  if (address && element.textContent !== address) element.after(h("small", {}, ` (${element.host ?? clip(address, 100)})`));
+  const isPlain = element.textContent === address && !element.username && !element.password;
+  if (address && !isPlain) element.after(" ", h("small", { dir: "ltr" }, `(${element.host ?? clip(address, 100)})`));
 }

@@ -1,15 +1,16 @@
 // A question that a run waits on, with the means to answer it. The chat and the inbox both show it.
 
-import { asText, changes, isBranch, isObject, same } from "../model/json.js";
-import { attempt, button, field, problem } from "./controls.js";
+import { asText, changes, isBranch, isObject, parse, same } from "../model/json.js";
+import { attempt, button, dialog, field, problem } from "./controls.js";
 import { h, newId, show } from "./dom.js";
 import { objectForm, reveal } from "./form.js";
-import { localTime } from "./format.js";
+import { localTime, spelled } from "./format.js";
 import { icon } from "./icons.js";
 import { longText, tree } from "./tree.js";
 
 const VERBS = new Map([["approved", "Approve"], ["rejected", "Reject"]]);
 const REJECTION = /^(reject(ed)?|deny|denied|declined?)$/i;
+const labelOf = (option) => VERBS.get(option) ?? spelled(asText(option));
 
 /** The payload's parts: a title, the options, a tool's arguments, an earlier answer that was refused with its `error`, and the rest. */
 export function readPayload({ payload, node_id, response_schema }) {
@@ -27,13 +28,14 @@ export function readPayload({ payload, node_id, response_schema }) {
   const args = isToolCall ? take("tool", isText) && take("args", isBranch) : undefined;
   const refused = take("refused_answer", isObject);
   const error = refused && take("error", isText);
-  return { title, options, args, refused, error, rest };
+  return { title: spelled(title), options, args, refused, error, rest };
 }
 
+/** A model may have written these values, and an unseen character can make "4321" read as "1234". */
 export function facts(values) {
-  const entries = Object.entries(values);
+  const entries = Object.entries(parse(spelled(JSON.stringify(values))));
   const shown = (value) => {
-    if (!isBranch(value)) return longText(asText(value));
+    if (!isBranch(value)) return longText(asText(value) || '""');
     const isShortList = Array.isArray(value) && value.length > 0 && value.length <= 20 && !value.some(isBranch);
     return isShortList ? h("ul", {}, value.map((item) => h("li", {}, shown(item)))) : tree(value);
   };
@@ -70,7 +72,8 @@ export function questionCard(interrupt, send, { origin, isOperator, by }) {
 
   const submit = (read) =>
     attempt(card, report, async () => {
-      const answer = read();
+      const answer = await read();
+      if (!answer) return;
       try {
         await send(answer, who?.read());
       } catch (refusal) {
@@ -100,7 +103,7 @@ function formInputs(schema, { options, refused }, submit, card) {
   return { forms: [form], inputs: [options && facts({ options }), form.element], actions };
 }
 
-function choiceInputs(schema, { options, args, refused }, submit) {
+function choiceInputs(schema, { title, options, args, refused }, submit) {
   const { status, args: argsSchema, ...others } = schema?.properties ?? {};
   const properties = args || !argsSchema ? others : { ...others, args: argsSchema };
   const { args: refusedArgs, ...refusedOthers } = refused ?? {};
@@ -111,16 +114,22 @@ function choiceInputs(schema, { options, args, refused }, submit) {
   const elements = forms.map((form) => form.element);
   const summary = h("summary", {}, edited ? "Edit the call or add a note" : "Add a note");
 
-  function read(option) {
-    const rejects = REJECTION.test(option);
+  async function read(option) {
+    const [rejects, standIns] = [REJECTION.test(option), []];
     const given = edited && !rejects ? edited.read() : args;
-    return { ...(extras && extras.read({ lenient: rejects })), status: option, ...(!same(given, args) && { args: given }) };
+    const answer = { ...(extras && extras.read(rejects ? standIns : undefined)), status: option, ...(!same(given, args) && { args: given }) };
+    return (await acceptsStandIns(title, labelOf(option), standIns)) && answer;
   }
-  // The second half of a double click may land on the next question.
-  const actions = options.map((option, index) =>
-    button(VERBS.get(option) ?? asText(option), ({ detail }) => detail < 2 && submit(() => read(option)), { kind: index === 0 && "primary" }),
-  );
+  const actions = options.map((option, index) => button(labelOf(option), () => submit(() => read(option)), { kind: index === 0 && "primary" }));
   return { forms, inputs: args ? h("details.more", { open: Boolean(refused) }, summary, elements) : elements, actions };
+}
+
+/** A number, a date or a choice would be stored as the person's own, so they see it first. An empty value says nothing. */
+function acceptsStandIns(title, action, standIns) {
+  const madeUp = standIns.filter(([, value]) => ![null, "", [], {}].some((blank) => same(blank, value)));
+  if (!madeUp.length) return true;
+  const text = `Each answer to “${title}” must have these fields. Send them as below, or cancel and fill them in.`;
+  return dialog({ title: `${action} with placeholders?`, text, body: facts(Object.fromEntries(madeUp)), action, submit: () => {} });
 }
 
 /**
