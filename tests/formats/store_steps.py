@@ -43,13 +43,13 @@ async def begin(world, sessions, memory):
     await memory.unbound(world.case).add(NOTE, namespace="shared")
     runner = runner_for(world, sessions, memory, lease_seconds=LEASE_SECONDS)
     result = await runner.run("Order boots.", **world.ids)
+    assert result.status == "paused", f"{world.case} was not held"
     if world.case.endswith("stalled"):
         await runner.run(approving(result.interrupts), **world.ids)
-    assert result.status == "paused"
 
 
 async def stop_all(folder):
-    hold_memory("search", "memory_recall")
+    hold_memory("_search_related", "memory_recall")
     hold_memory("add", "remember_tool")
     sessions, memory = SqlSessionService(str(folder / "old.db")), MemoryStore(folder / "old.db", None)
     runs = []
