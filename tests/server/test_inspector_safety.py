@@ -7,7 +7,8 @@ from fastapi import HTTPException
 from playwright.async_api import expect
 
 from plait.graph import State, interrupt
-from tests.server.harness import Gate, S, echo, refunds
+from plait.runners import Caller
+from tests.server.harness import Gate, S, echo, payouts, refunds
 from tests.server.test_held_answers import Branches
 from tests.support.graphs import chain
 
@@ -53,6 +54,19 @@ async def test_page_empties_when_its_user_is_no_longer_the_caller(visitor, start
     await expect(page.get_by_role("textbox", name="Message", include_hidden=True)).to_have_value("")
     stored = await page.evaluate("JSON.stringify([sessionStorage, localStorage])")
     assert "secret" not in await page.content() + page.url + stored
+
+
+async def test_page_empties_when_its_user_loses_a_role(visitor, start):
+    caller = [Caller("fay", {"finance"})]
+    client = await start(payouts(), identify=lambda: caller[0])
+    await client.runner.run("approve", user_id="ada")
+    await visitor.visit(f"{client.base_url}/", tab="inbox")
+    await visitor.sees("Pay 40?", visitor.details)
+    visitor.expects_failed_requests("404")
+    caller[0] = Caller("fay")
+    await visitor.sees("Nothing has run yet", visitor.details)
+    await visitor.sees("Nothing is waiting", await visitor.open_tab("Inbox"))
+    assert "Pay 40?" not in await visitor.page.content()
 
 
 async def test_page_empties_when_a_sign_in_page_comes_in_place_of_its_data(visitor, start):
