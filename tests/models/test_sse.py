@@ -24,3 +24,10 @@ def test_events_are_those_of_the_http_clients_parser_however_the_stream_is_cut(t
     found = [(name.decode() or "message", text.decode()) for name, text in events]
     # An event that has only an id says nothing.
     assert [it for it in found if it != ("message", "")] == [it for it in expected if it != ("message", "")]
+
+
+def test_first_event_survives_a_byte_order_mark_wherever_the_stream_is_cut():
+    body = "data: one\n\n".encode("utf-8-sig")
+    for cut in range(len(body)):
+        parser = EventParser()
+        assert parser.feed(body[:cut]) + parser.feed(body[cut:]) == [(b"", b"one")]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -58,6 +59,7 @@ class EventParser:
         self._name, self._data = b"", list[bytes]()
         self._unfinished_line = bytearray()
         self._after_return = False
+        self._is_first_line = True
 
     def feed(self, block: bytes) -> list[tuple[bytes, bytes]]:
         """The name and the data of each event that `block` completes."""
@@ -70,6 +72,8 @@ class EventParser:
             lines[0] = bytes(self._unfinished_line) + lines[0]
             self._unfinished_line.clear()
         self._unfinished_line += rest
+        if lines and self._is_first_line:
+            lines[0], self._is_first_line = lines[0].removeprefix(BOM_UTF8), False
         for line in lines:
             field, _, value = line.partition(b":")
             if field == b"data":
