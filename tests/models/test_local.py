@@ -151,6 +151,13 @@ async def test_two_processes_download_once_and_then_need_no_hub(hub, monkeypatch
     await load(1)
 
 
+async def test_garbled_report_of_the_models_process_fails_the_call(hub, monkeypatch):
+    program = """input(); print('plait-report {"error": "x"}0.01 E a line of the log', flush=True); input()"""
+    monkeypatch.setattr("plait.models.local.process._PROGRAM", program)
+    with pytest.raises(ModelError, match="a report that can't be read"):
+        await ask(LocalModel("owner/tiny"))
+
+
 async def test_default_prefers_its_publishers_file(hub):
     hub.files = {"smollm2-360m-instruct-q8_0.gguf": b"<html>"}
     with pytest.raises(ModelError, match="is not a GGUF file"):

@@ -105,14 +105,20 @@ def _listen(child: subprocess.Popen[bytes], key: str, ready: Future[Server | str
     with child.stdout, open(child.stdout.fileno(), errors="replace", closefd=False) as lines:
         for line in lines:
             if line.startswith(REPORT) and not ready.done():
-                report = json.loads(line.removeprefix(REPORT))
-                ready.set_result(
-                    _explain(report["error"], log) if "error" in report else Server(key=key, **report)
-                )
+                ready.set_result(_read_report(line.removeprefix(REPORT), key, log))
             elif line.strip():
                 log.append(line.strip())
     with suppress(InvalidStateError):
         ready.set_result(_explain(f"llama.cpp stopped with exit code {child.wait()} while loading it", log))
+
+
+def _read_report(text: str, key: str, log: deque[str]) -> Server | str:
+    """The server, or why there is none. If this raised, every call to the model would wait for ever."""
+    try:
+        report = json.loads(text)
+    except ValueError:
+        return f"its process gave a report that can't be read: {text.strip():.200}"
+    return _explain(report["error"], log) if "error" in report else Server(key=key, **report)
 
 
 def _explain(failure: str, log: deque[str]) -> str:

@@ -82,4 +82,5 @@ def _start(path: Path, template: str, settings: dict[str, Any]) -> Any:
 
 
 def _report(**fields: str) -> None:
-    print(f"\n{REPORT}{json.dumps(fields)}", flush=True)
+    # In one write, since llama.cpp logs to the same pipe from a thread of its own.
+    os.write(1, f"\n{REPORT}{json.dumps(fields)}\n".encode())
