@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from plait.database import address
 from plait.memory import MemoryStore
 from plait.memory.embedders import LocalEmbedder
 from plait.memory.search import catch_up
@@ -72,11 +73,12 @@ async def test_released_store_answers_while_its_word_vectors_catch_up(location, 
         assert latest == pytest.approx(await scores(new), abs=1e-4)
 
 
-async def test_search_answers_when_it_cannot_store_what_it_caught_up(tmp_path, caplog):
+async def test_search_answers_when_it_cannot_store_what_it_caught_up(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(address, "DEFAULT_TIMEOUT", 0.1)
     path = str(tmp_path / "memory.db")
     async with as_released(path, "auto") as old:
         await fill(old)
-    async with MemoryStore(f"sqlite:///{path}?timeout=0.1") as store:
+    async with MemoryStore(f"sqlite:///{path}") as store:
         with closing(sqlite3.connect(path)) as other:
             other.execute("BEGIN IMMEDIATE")
             assert set(await scores(store)) == set(NOTES)
