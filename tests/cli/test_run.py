@@ -1,9 +1,13 @@
 import asyncio
 import shlex
+import sqlite3
+import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from plait.cli import conversation
 from plait.memory import MemoryStore
 from plait.sessions import SqlSessionService
 from plait.storage.base import SessionKey
@@ -201,16 +205,22 @@ def test_failed_run_ends_its_json_with_the_result(plait):
     assert "KeyError" in result["error"]
 
 
-def test_resume_waits_for_the_lease_of_a_dead_process(plait):
+def test_resume_waits_for_the_lease_of_a_dead_process(plait, monkeypatch):
     Path("trouble").write_text("raise")
     plait("run", "agents.py:flaky", "go", "--session", "s", status=1)
     Path("trouble").unlink()
 
     async def take_and_die():
         async with SqlSessionService(".plait/sessions.db") as service:
-            await service._storage.acquire(SessionKey("desk", "local", "s"), 1.5, create=False)
+            await service._storage.acquire(SessionKey("desk", "local", "s"), 60, create=False)
+
+    def shorten_lease_once_noticed(text, note=conversation.note):
+        note(text)
+        with closing(sqlite3.connect(".plait/sessions.db")) as db, db:
+            db.execute("UPDATE plait_sessions SET lease_until = ?", [time.time_ns() // 1000 + 600_000])
 
     asyncio.run(take_and_die())
+    monkeypatch.setattr(conversation, "note", shorten_lease_once_noticed)
     result = plait("resume", "agents.py:flaky", "--session", "s")
     assert "Another process holds" in result.err
     assert result.out == "Recovered\n"

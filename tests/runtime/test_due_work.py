@@ -201,7 +201,7 @@ async def test_damaged_session_holds_up_no_other(clock):
     app = App(chain(nap, echo))
     await app.run()
     storage = app.service._storage
-    lease, _ = await storage.acquire(KEY._replace(session_id="damaged"), 1, create=True)
+    lease, _ = await storage.acquire(KEY._replace(session_id="damaged"), 60, create=True)
     await storage.commit(lease, Batch(head=b"\x01", status="running", release=True))
     clock.advance(hours=1)
     assert [result.text for result in await app.runner.run_due()] == ["hi"]
