@@ -11,8 +11,9 @@ from plait.context.invocation import InvocationContext, context_for, scope_of
 from plait.context.once import add_messages
 from plait.errors import GraphError, InvalidArgument, LimitExceeded, PlaitError, suggest
 from plait.events import USER, Event
-from plait.runtime.context import Reported, Scope, unfinished_messages
+from plait.runtime.context import Reported, Scope
 from plait.runtime.interrupts import Terms
+from plait.runtime.unfinished import unfinished_messages
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.tools import BaseToolset
 from plait.tools.agent import AgentTool

@@ -24,11 +24,12 @@ from plait.graph.plan import Plan
 from plait.graph.routing import Target
 from plait.graph.schema import ANSWER, BUILT_IN, WRITES, Restate, as_update
 from plait.jsonable import as_text
-from plait.runtime.context import Scope, current_scope, unfinished_messages
+from plait.runtime.context import Scope, current_scope
 from plait.runtime.failures import NodeFailed, contained
 from plait.runtime.run import Run
 from plait.runtime.state import Write
 from plait.runtime.step import GRACE_SECONDS
+from plait.runtime.unfinished import unfinished_messages
 from plait.sessions.keys import STATE_KEY_LAST_RESPONSE, STATE_KEY_MESSAGES, STATE_KEY_USER_INPUT
 from plait.sessions.snapshot import Snapshot
 from plait.types import Content

@@ -11,8 +11,8 @@ from plait.graph.node_result import Answer, NodeResult
 from plait.graph.nodes.base import NodeCall
 from plait.graph.routing import targets
 from plait.graph.updates import only_changes
-from plait.runtime.context import unfinished_messages
 from plait.runtime.state import Write
+from plait.runtime.unfinished import unfinished_messages
 from plait.sessions.keys import (
     STATE_KEY_LAST_RESPONSE,
     STATE_KEY_MESSAGES,
