@@ -13,11 +13,12 @@ from plait.limits import MAX_QUEUED_MESSAGES, MAX_SCHEDULES, MAX_SIGNAL_BYTES, M
 from plait.runtime import scheduler
 from plait.sessions import session_service
 from plait.sessions.service import leases_of
-from plait.storage.base import Batch, SessionKey
+from plait.storage.base import SessionKey
 from plait.testing import Clock, ScriptedModel, tool_call
 from plait.tools import FunctionTool
 from plait.types import Content, Part
 from tests.support.graphs import IDS, App, chain
+from tests.support.storages import save
 from tests.support.waiting import until
 
 KEY = SessionKey("app", **IDS)
@@ -200,9 +201,7 @@ async def test_cancel_lets_the_queue_of_a_session_that_could_not_resume_go_on(cl
 async def test_damaged_session_holds_up_no_other(clock):
     app = App(chain(nap, echo))
     await app.run()
-    storage = app.service._storage
-    lease, _ = await storage.acquire(KEY._replace(session_id="damaged"), 60, create=True)
-    await storage.commit(lease, Batch(head=b"\x01", status="running", release=True))
+    await save(app.service._storage, KEY._replace(session_id="damaged"), head=b"\x01", status="running")
     clock.advance(hours=1)
     assert [result.text for result in await app.runner.run_due()] == ["hi"]
 
